@@ -1,0 +1,31 @@
+"""The `cubit` command. Each module here has a `register(commands)`, and imports JAX only once it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pkgutil import iter_modules
+
+from cubit_jax import __version__
+from cubit_jax.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="cubit", description="Pretrain and evaluate Cubit language models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in iter_modules(__path__):
+        if not module.name.startswith("_"):
+            import_module(f"{__name__}.{module.name}").register(commands)
+    args, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # Overrides may also follow the options.
+        args.overrides += rest
+    try:
+        return args.run(args) or 0
+    except (UserError, OSError) as error:
+        print(f"cubit: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

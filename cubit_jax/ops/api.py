@@ -1,0 +1,107 @@
+"""The mixers' operations: their checks, their scaling and the choice of back end."""
+
+from functools import partial
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from cubit_jax.ops import dense, xla
+from cubit_jax.ops.common import Kind, wide
+from cubit_jax.ops.partition import per_shard
+
+Implementation = Literal["auto", "dense", "xla"]
+Heads = Float[Array, "batch time heads dim"]
+Segments = Int[Array, "batch time"] | None
+
+_BACK_ENDS = {"dense": dense.mix, "xla": xla.mix}
+_SMALLEST_NORM = 1e-6
+_jit = partial(jax.jit, static_argnames="implementation")
+
+
+def resolve_implementation(implementation: Implementation) -> str:
+    """The name of the back end that `implementation` selects."""
+    if implementation not in get_args(Implementation):
+        raise ValueError(f"implementation must be one of {get_args(Implementation)}, not {implementation!r}")
+    return "xla" if implementation == "auto" else implementation
+
+
+@_jit
+def krr_solve(
+    r: Heads,
+    rhs: Heads,
+    scale: Float[Array, " heads"] | float,
+    ridge: Float[Array, " heads"] | float,
+    segment_ids: Segments = None,
+    implementation: Implementation = "auto",
+) -> Heads:
+    """Solve (P + ridge I) u = rhs, where P_ij = softmax_{j <= i}(scale r_i . r_j / |r_j|) and scale > 0."""
+    _check(r=r, rhs=rhs)
+    for name, value in (("scale", scale), ("ridge", ridge)):
+        if jnp.shape(value) not in ((), r.shape[2:3]):
+            raise ValueError(f"{name} must be [heads] = {r.shape[2:3]}, not {jnp.shape(value)}")
+    squares = jnp.square(wide(r)).sum(-1, keepdims=True)
+    b = r * (jnp.reshape(scale, (-1, 1)) * lax.rsqrt(jnp.maximum(squares, _SMALLEST_NORM**2)))
+    return _mix("krr", r, b, rhs, jnp.reshape(ridge, (-1, 1)), segment_ids, implementation)
+
+
+@_jit
+def delta_solve(
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    beta: Float[Array, "batch time heads"],
+    segment_ids: Segments = None,
+    implementation: Implementation = "auto",
+) -> Heads:
+    """DeltaFormer's u_i = v_i - beta_i sum_{j < i} softmax_{j < i}(q_i . k_j / sqrt(dim)) u_j."""
+    _check(q=q, k=k, v=v)
+    if beta.shape != q.shape[:3]:
+        raise ValueError(f"beta must be [batch, time, heads] = {q.shape[:3]}, not {beta.shape}")
+    return _mix("delta", wide(q) * q.shape[-1] ** -0.5, k, v, beta[..., None], segment_ids, implementation)
+
+
+@_jit
+def attention(
+    q: Heads, k: Heads, v: Heads, segment_ids: Segments = None, implementation: Implementation = "auto"
+) -> Heads:
+    """Causal softmax attention. `k` and `v` may have fewer heads, each serving adjacent heads of `q`."""
+    _check(k=k, v=v)
+    if q.ndim == 4 and q.shape[2] % k.shape[2] == 0:
+        k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
+    _check(q=q, k=k)
+    return _mix("attention", wide(q) * q.shape[-1] ** -0.5, k, v, jnp.zeros(()), segment_ids, implementation)
+
+
+def _check(**arrays: Array) -> None:
+    shapes = {name: x.shape for name, x in arrays.items()}
+    for name, x in arrays.items():
+        if x.ndim != 4 or 0 in x.shape:
+            raise ValueError(f"{name} must be a non-empty [batch, time, heads, dim], not {x.shape}")
+        if x.dtype not in (jnp.bfloat16, jnp.float32, jnp.float64):
+            raise ValueError(f"{name} must be bfloat16, float32 or float64, not {x.dtype}")
+    if len({shape[:3] for shape in shapes.values()}) > 1:
+        raise ValueError(f"batch, time and heads must agree, but the shapes are {shapes}")
+
+
+def _document_starts(segment_ids: Array) -> Array:
+    changed = segment_ids != jnp.concatenate([segment_ids[:, :1], segment_ids[:, :-1]], axis=1)
+    return lax.cummax(jnp.where(changed, jnp.arange(segment_ids.shape[1]), 0), axis=1)
+
+
+def _mix(
+    kind: Kind, q: Array, k: Array, v: Array, coef: Array, segment_ids: Segments, implementation: Implementation
+) -> Array:
+    """Hand a back end operands in `v`'s type, with a coefficient and a document start for every row."""
+    if q.shape != k.shape:
+        raise ValueError(f"queries {q.shape} and keys {k.shape} must have the same shape")
+    rows = jnp.zeros_like(wide(v[..., :1]))
+    start = None
+    if segment_ids is not None:
+        if segment_ids.shape != q.shape[:2]:
+            raise ValueError(f"segment_ids must be [batch, time] = {q.shape[:2]}, not {segment_ids.shape}")
+        start = _document_starts(segment_ids)[..., None, None] + rows.astype(jnp.int32)
+    operands = q.astype(v.dtype), k.astype(v.dtype), v, rows + coef.astype(rows.dtype), start
+    return per_shard(partial(_BACK_ENDS[resolve_implementation(implementation)], kind), operands, inner=2)

@@ -1,0 +1,35 @@
+"""What every back end shares: the three kinds of mixing, their mask and their precision."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# With P the masked row softmax of q k^T, and `coef` one number a row, a back end's `mix` returns
+#   attention   P v
+#   krr         the u with (P + coef I) u = v
+#   delta       the u with (coef P + I) u = v, where P leaves out its diagonal
+Kind = Literal["attention", "krr", "delta"]
+
+
+def wide(x: Array) -> Array:
+    """`x` in at least float32."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def dot(spec: str, a: Array, b: Array) -> Array:
+    """An einsum with wide sums. Float32 operands keep their bits, which accelerators would round."""
+    out = jnp.promote_types(a.dtype, jnp.float32)
+    precision = lax.Precision.HIGHEST if a.dtype == out else None
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=out)
+
+
+def causal(kind: Kind, size: int) -> Array:
+    """Which of `size` consecutive tokens see which."""
+    return jnp.tri(size, k=-1 if kind == "delta" else 0, dtype=bool)
+
+
+def system(kind: Kind, p: Array, coef: Array) -> Array:
+    """The lower-triangular matrix of a solve, from a square of P on the diagonal."""
+    eye = jnp.eye(p.shape[-1], dtype=p.dtype)
+    return p + coef * eye if kind == "krr" else coef * p + eye

@@ -1,0 +1,73 @@
+"""Where an operation runs: on which platform, and on which part of the surrounding mesh."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+BATCH_AXES = ("data", "fsdp")
+HEAD_AXES = ("tensor", "context")
+
+
+def _mesh(x: Array) -> AbstractMesh:
+    current = jax.sharding.get_abstract_mesh()
+    return jax.typeof(x).sharding.mesh if current.empty else current
+
+
+def on_cpu() -> bool:
+    """Whether the code being traced is for a CPU. A mesh knows best: it may be for absent devices."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (jax.default_backend() if device is None else device.device_kind) == "cpu"
+
+
+def _split(mesh: AbstractMesh, shape: Sequence[int], inner: int) -> P:
+    """Give each mesh axis to dimension 0 or `inner`: the one its name suggests, else one it divides."""
+    left = list(shape)
+    names: list[list[str]] = [[] for _ in shape]
+    for name in sorted(mesh.axis_names, key=lambda name: name == "context" if inner == 2 else name == "tensor"):
+        if name in mesh.manual_axes or mesh.shape[name] == 1:
+            continue
+        for dim in (inner, 0) if name in HEAD_AXES else (0, inner):
+            if left[dim] % mesh.shape[name] == 0:
+                left[dim] //= mesh.shape[name]
+                names[dim].append(name)
+                break
+    return P(*(tuple(axes) or None for axes in names[: inner + 1]))
+
+
+def per_shard(
+    function: Callable[..., Array], args: Sequence[Any], *, inner: int, shared: Sequence[Array] = ()
+) -> Array:
+    """Run `function(*args, *shared)` on each device's own part of dimensions 0 and `inner`.
+
+    Every one of `args`, and the result, is split alike. Each device sees the whole of `shared`.
+    """
+    mesh = _mesh(args[0])
+    spec = _split(mesh, args[0].shape, inner)
+    used = tuple(jax.tree.leaves(tuple(spec)))
+    if not used and not mesh.explicit_axes:
+        return function(*args, *shared)
+
+    def local(args: Sequence[Any], shared: Sequence[Array]) -> Array:
+        return function(*args, *jax.lax.pcast(shared, used, to="varying"))
+
+    def mapped(*inputs: Any) -> Array:
+        free = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
+        return jax.shard_map(local, in_specs=(spec, P()), out_specs=spec, axis_names=free)(*inputs)
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        if mesh.explicit_axes:
+            given = P(*jax.typeof(args[0]).sharding.spec[: inner + 1])
+            return jax.sharding.auto_axes(mapped, out_sharding=given)(args, shared)
+        return mapped(args, shared)
+
+
+def shard_tokens(x: Array) -> Array:
+    """Pin [batch, time, ...] activations to the training mesh, so that weights move and they do not."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not {*BATCH_AXES, *HEAD_AXES} <= set(mesh.auto_axes):
+        return x
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(BATCH_AXES, "context")))

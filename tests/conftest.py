@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# No test may probe a cloud's metadata address.
+os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["CUBIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def shared():
+    """The reference material beside the checkout. Tests that use it are marked slow."""
+    path = Path(__file__).parents[2] / "shared"
+    if not path.is_dir():
+        pytest.skip("../shared is absent")
+    return path
