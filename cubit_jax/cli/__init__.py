@@ -26,6 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return args.run(args) or 0
     except (UserError, OSError) as error:
         print(f"cubit: {error}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, UserError) else 1  # Launchers do not retry a 2.
     except KeyboardInterrupt:
         return 130
