@@ -1,0 +1,72 @@
+"""Batches from stores: each a function of the seed and the step alone."""
+
+from collections.abc import Generator, Sequence
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubit_jax.data.store import Store
+from cubit_jax.data.tokenizer import digest
+
+
+class Batch(NamedTuple):
+    tokens: np.ndarray  # int32 [rows, seq_len + 1]
+    cursors: np.ndarray  # int64 [rows, K]: where each row's streams stand after this batch. K is 0 for stores.
+
+
+def seed_of(*values: Any) -> int:
+    """Grain adds the epoch to the seed, so that seed 0 would go on as seed 1 began. A hash keeps them apart."""
+    return int(digest(*values)[:8], 16)
+
+
+@lru_cache(maxsize=256)
+def permutation(length: int, seed: int) -> Any:
+    """Of range(length), computed entry by entry."""
+    import grain
+
+    return grain.MapDataset.range(length).shuffle(seed=seed)
+
+
+def windows_taken(weights: Sequence[float], total: int) -> list[int]:
+    """Each corpus's part of the first `total` windows. No part shrinks as the total grows."""
+    exact, counts = [Fraction(str(weight)) for weight in weights], []
+    for index, weight in enumerate(exact):
+        counts.append(int(total * weight / sum(exact[index:])))
+        total -= counts[-1]
+    return counts
+
+
+def store_batches(
+    stores: Sequence[Store],
+    weights: Sequence[float],
+    seq_len: int,
+    size: int,
+    seed: int,
+    step: int,
+    rows: Sequence[int],
+) -> Generator[Batch, None, None]:
+    import grain
+
+    def batch(step: int) -> Batch:
+        before, after = windows_taken(weights, step * size), windows_taken(weights, (step + 1) * size)
+        slots = [(corpus, index) for corpus in range(len(stores)) for index in range(before[corpus], after[corpus])]
+        tokens, orders = np.empty((len(rows), seq_len + 1), np.int32), {}
+        for out, row in zip(tokens, rows, strict=True):
+            corpus, index = slots[row]
+            windows = (stores[corpus].tokens - 1) // seq_len
+            epoch, index = divmod(index, windows)
+            if (corpus, epoch) not in orders:
+                orders[corpus, epoch] = permutation(windows, seed_of(seed, corpus, epoch))
+            start = orders[corpus, epoch][index] * seq_len
+            out[:] = stores[corpus].training(start, start + seq_len + 1)
+        return Batch(tokens, np.empty((len(rows), 0), np.int64))
+
+    threads = 2 if all(store.shards[0].file.local for store in stores) else 32
+    steps = grain.MapDataset.range(step, 2**62).map(batch)
+    iterator = iter(steps.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)))
+    try:
+        yield from iterator
+    finally:
+        iterator.close()

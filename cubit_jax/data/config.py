@@ -1,0 +1,75 @@
+"""The `data` section of a config."""
+
+import os
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import yaml
+from pydantic import Field, ValidationError
+
+from cubit_jax.errors import UserError
+from cubit_jax.paths import shipped
+from cubit_jax.schema import Section
+
+Path = Annotated[str, Field(min_length=1)]
+Paths = Path | Annotated[list[Path], Field(min_length=1)]
+
+
+class Reading(Section):
+    """How records become documents."""
+
+    text_field: str = "text"
+    filter: Annotated[str, Field(pattern=r"^[^=<>!]+=[^=]")] | None = None  # FIELD=VALUE[,VALUE...]
+    skip_bad: bool = False
+    validation_fraction: float = Field(0.01, ge=0, le=0.25)
+
+
+class Source(Reading):
+    """One corpus. In a mixture, the keys that it leaves out come from the `data` section."""
+
+    path: Paths
+    weight: float = Field(1.0, gt=0)
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path
+
+    @property
+    def label(self) -> str:
+        return " ".join(self.paths[:3]) + " ..." * (len(self.paths) > 3)
+
+
+class DataConfig(Reading):
+    path: Paths | Annotated[dict[str, Source], Field(min_length=1)] = "stdlib"
+    tokenizer: str = "bytes"
+    seq_len: int = Field(1024, ge=1)
+    batch_size: int = Field(32, ge=1)
+    stream: bool = False
+    streams: int = Field(32, ge=1)  # The most logical streams that a streamed corpus is dealt into.
+    validation_tokens: int = Field(2**21, ge=0)
+
+    def source(self, **keys: Any) -> Source:
+        return Source(**{key: getattr(self, key) for key in Reading.model_fields} | keys)
+
+    def sources(self) -> dict[str, Source]:
+        """The corpora by name. A lone one takes the name of its validation set."""
+        if not isinstance(self.path, dict):
+            return {"validation": self.source(path=self.path)}
+        # Sorted, so that batches do not depend on the order in which a file lists the corpora.
+        return {name: self.source(**self.path[name].model_dump(exclude_unset=True)) for name in sorted(self.path)}
+
+
+def named_source(words: Sequence[str], out: str, **options: Any) -> Source:
+    """The source that a command line names: paths, or a corpus preset and any paths that replace its own."""
+    presets = {path.stem: path for path in (shipped("configs") / "corpora").glob("*.yaml")}
+    keys: dict[str, Any] = {}
+    first = words[0]
+    if first in presets and (not os.path.exists(first) or os.path.abspath(first) == os.path.abspath(out)):
+        keys, words = yaml.safe_load(presets[first].read_text())["data"], words[1:]
+    given = {"path": list(words) or None, **options}
+    try:
+        return Source(**keys | {key: value for key, value in given.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        remedy = "write it as FIELD=VALUE" if problem["loc"][0] == "filter" else problem["msg"].lower()
+        raise UserError(f"{problem['loc'][0]} cannot be {problem['input']!r}: {remedy}.") from None

@@ -1,0 +1,184 @@
+"""Finding files and reading their bytes, here or through fsspec."""
+
+import io
+import os
+import posixpath
+import re
+import sysconfig
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import fsspec
+
+from cubit_jax.errors import UserError
+from cubit_jax.progress import say
+
+RETRY_WAITS = (0.2, 1, 2, 4, 8, 15, 30, 60)
+STORE_MARKERS = {"store.json", ".preparing"}
+NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+
+
+@dataclass(frozen=True)
+class File:
+    fs: Any
+    path: str
+    size: int
+    stamp: str = ""  # Changes when the content does.
+
+    @property
+    def local(self) -> bool:
+        return "file" in self.fs.protocol
+
+    @property
+    def url(self) -> str:
+        return self.path if self.local else self.fs.unstrip_protocol(self.path)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path if self.local else self.path.partition("?")[0]).lower()
+
+    def open(self, buffer: int = 2**22) -> BinaryIO:
+        return open(self.path, "rb") if self.local else io.BufferedReader(_Remote(self), buffer)
+
+    def read(self, start: int, stop: int) -> bytes:
+        with self.open(buffer=1) as stream:
+            stream.seek(start)
+            return stream.read(stop - start)
+
+
+class _Remote(io.RawIOBase):
+    """Reads by range. A reply that fails or falls short is asked for again, and is never taken for the end."""
+
+    def __init__(self, file: File):
+        self.file, self.position, self.whole = file, 0, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self.position = (0, self.position, self.file.size)[whence] + offset
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        start, stop = self.position, min(self.position + len(buffer), self.file.size)
+        if start >= stop:
+            return 0
+        buffer[: stop - start] = self.whole[start:stop] or self._fetch(start, stop)
+        self.position = stop
+        return stop - start
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        for wait in (*RETRY_WAITS, None):
+            try:
+                data = self.file.fs.cat_file(self.file.path, start=start, end=stop)
+                if len(data) == stop - start:
+                    return data
+                if len(data) == self.file.size:  # The server ignores ranges.
+                    self.whole = data
+                    return data[start:stop]
+                problem = f"{len(data):,} bytes came instead of {stop - start:,}"
+            except Exception as error:  # Each file system has exceptions of its own.
+                problem = f"{type(error).__name__}: {error}"
+                if isinstance(error, FileNotFoundError | PermissionError):
+                    break
+            if wait is not None:
+                say(f"Reading {self.file.url} failed ({problem}). Trying again in {wait} s.")
+                time.sleep(wait)
+        raise Unreachable(f"Cannot read {self.file.url} ({problem}). Run the same command again once it is back.")
+
+
+class Unreachable(UserError):
+    """A fault of the connection and not of the data, so never one to skip."""
+
+
+def locate(url: str) -> tuple[Any, str]:
+    """The file system of a path or URL, and the path within it."""
+    if "://" not in url:
+        return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(url))
+    try:
+        options = {"client_kwargs": {"trust_env": True}} if url.startswith("http") else {}  # Honours proxies.
+        return fsspec.core.url_to_fs(url, **options)
+    except ImportError as error:
+        raise UserError(f"Cannot open {url}: {error}. For s3:// and gs://, install cubit-jax[cloud].") from None
+    except ValueError as error:
+        raise UserError(f"Cannot open {url}: {error}.") from None
+
+
+def find(url: str) -> File | None:
+    """The file at exactly this path, if there is one."""
+    fs, path = locate(url)
+    info = _info(fs, path)
+    return _file(fs, info) if info and info["type"] == "file" else None
+
+
+def list_files(url: str) -> list[File]:
+    """The files that a path, folder or glob names, in order."""
+    if url == "stdlib":
+        fs, root = locate(sysconfig.get_path("stdlib"))
+        files = _walk(fs, fs.info(root), set(), NOT_STDLIB)
+        return [file for file in files if file.name.endswith(".py") and not file.name.startswith("_sysconfig")]
+    fs, path = locate(url)
+    if info := _info(fs, path) or _info(fs, path + ".bin"):  # Megatron names a pair of files by their prefix.
+        matches = [info]
+    else:
+        fixed = len(re.split(r"[*?\[]", path)[0].rpartition("/")[0])
+        found = _ask(fs.glob, path, detail=True) if fsspec.core.has_magic(path) else {}
+        found = {name: info for name, info in (found or {}).items() if not re.search(r"/\.|__pycache__", name[fixed:])}
+        folders = {posixpath.dirname(name) for name in found}
+        ours = [f"{name}/" for name in folders if len(name) > fixed and _ours(_ask(fs.ls, name, detail=True))]
+        matches = [found[name] for name in sorted(found) if not name.startswith(tuple(ours))]
+    if not matches:
+        raise UserError(f"Nothing is at {url}. Name a file, a folder, a glob or a token store.")
+    seen: set[str] = set()
+    return [file for match in matches for file in _walk(fs, match, seen, set())]
+
+
+def _walk(fs: Any, info: dict, seen: set[str], ignore: set[str]) -> Iterator[File]:
+    if info.get("islink"):
+        info = _info(fs, os.path.realpath(info["name"])) | {"name": info["name"]}
+    if info.get("type") == "file":
+        yield _file(fs, info)
+    elif info.get("type") != "directory":
+        raise UserError(f"{info['name']} is a broken link, a pipe or a device. Only files and folders can be read.")
+    elif (real := os.path.realpath(info["name"])) not in seen:
+        seen.add(real)
+        entries = _ask(fs.ls, info["name"], detail=True) or []
+        for entry in [] if _ours(entries) else sorted(entries, key=lambda entry: entry["name"]):
+            name = posixpath.basename(entry["name"])
+            if name and not name.startswith(".") and name not in {"__pycache__", "__MACOSX", "Thumbs.db", *ignore}:
+                yield from _walk(fs, entry, seen, ignore)
+
+
+def _ours(entries: list[dict]) -> bool:
+    """Whether these are the contents of a token store or a run folder."""
+    names = {posixpath.basename(entry["name"].rstrip("/")) for entry in entries}
+    if "tokenizer.json" in names:
+        return bool(names & {"config.yaml", *STORE_MARKERS})
+    return ".preparing" in names or {"config.yaml", "checkpoints"} <= names
+
+
+def _info(fs: Any, path: str) -> dict:
+    if "file" not in fs.protocol and "*" in path:
+        return {}
+    return _ask(fs.info, path) or {}
+
+
+def _ask(method: Any, path: str, **options: Any) -> Any:
+    try:
+        return method(path, **options)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except Exception as error:  # Each file system has exceptions of its own.
+        raise Unreachable(f"Cannot reach {path} ({type(error).__name__}: {error}).") from None
+
+
+def _file(fs: Any, info: dict) -> File:
+    if info["size"] is None:
+        raise UserError(f"The server gives no size for {info['name']}, so a cut could go unseen. Download it first.")
+    keys = "mtime", "ETag", "etag", "blob_id", "Last-Modified"
+    return File(fs, info["name"], info["size"], next((str(info[key]) for key in keys if key in info), ""))

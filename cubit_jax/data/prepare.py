@@ -1,0 +1,299 @@
+"""Writing a token store. The layout follows from the source alone, and each finished shard leaves a receipt."""
+
+import io
+import json
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from cubit_jax.data import split
+from cubit_jax.data.config import Source
+from cubit_jax.data.files import File
+from cubit_jax.data.sources import Document, Piece, Skips, bundles, documents, nothing_in, source_files, split_files
+from cubit_jax.data.store import VERSION, are_token_files, checksums, open_store, read_manifest, sha
+from cubit_jax.data.tokenizer import Tokenizer, digest
+from cubit_jax.errors import UserError
+from cubit_jax.progress import progress, say
+
+JOB_BYTES = 2**25  # The least source that a host takes at a time, and the most tokens in a shard of it.
+BUNDLE_BYTES = 2**20
+FEW_DOCUMENTS = 10**6
+T, U = TypeVar("T"), TypeVar("U")
+
+
+def ahead(function: Callable[[T], U], items: Iterable[T], threads: int, depth: int) -> Generator[U, None, None]:
+    """`map` on threads, in order, at most `depth` items ahead."""
+    pool, pending = ThreadPoolExecutor(threads), deque[Future[U]]()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        say(f"Waiting for another process that is preparing this corpus ({path}).")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def identity(source: Source, files: list[File], tokenizer: Tokenizer) -> str:
+    """Changes whenever the store would."""
+    options = source.model_dump(exclude={"path", "weight"})
+    return digest(VERSION, options, tokenizer.fingerprint, [(file.url, file.size, file.stamp) for file in files])
+
+
+@dataclass(frozen=True)
+class Job:
+    """Consecutive pieces that one host turns into one or more shards."""
+
+    number: int
+    pieces: list[Piece]
+    source: Source
+    out: Path
+
+    def receipts(self) -> list[dict]:
+        """Of the shards that are finished, whole, and made from the files as they now are."""
+        found, key = [], self.key()
+        for part in count():
+            path = self.out / ".preparing" / f"{self.name(part)}.json"
+            receipt = json.loads(path.read_text()) if path.exists() else {}
+            if receipt.get("key") != key or (receipt["skipped"] and not self.source.skip_bad):
+                break
+            if not (shard := self.out / receipt["name"]).exists() or shard.stat().st_size != receipt["bytes"]:
+                break
+            found.append(receipt)
+            if receipt["last"]:
+                break
+        return found
+
+    def key(self) -> str:
+        return digest([(p.file.url, p.file.size, p.file.stamp, p.start, p.stop) for p in self.pieces])
+
+    def name(self, part: int) -> str:
+        return f"tokens-{self.number:05}-{part:04}.bin"
+
+    def run(self, tokenizer: Tokenizer, limit: int, workers: int, skips: Skips, report: Callable[[int], None]) -> None:
+        receipts = self.receipts()
+        if receipts and receipts[-1]["last"]:
+            return
+        piece, record = receipts[-1]["next"] if receipts else (0, 0)
+        read = (
+            (index, document)
+            for index in range(piece, len(self.pieces))
+            for document in documents(self.pieces[index], self.source, record if index == piece else 0)
+        )
+
+        def encode(bundle: list[tuple[int, Document]]) -> tuple[list[tuple[int, Document]], np.ndarray, np.ndarray]:
+            sound = [document for _, document in bundle if not document.problem]
+            rows = tokenizer.encode([document.text for document in sound])
+            index = [(document.key, document.size, len(row) + 1) for document, row in zip(sound, rows, strict=True)]
+            return bundle, split.join(rows, tokenizer.eot, tokenizer.dtype), np.array(index, "<i8").reshape(-1, 3)
+
+        encoded = ahead(encode, bundles(read, lambda item: item[1].size + 64, BUNDLE_BYTES), workers, workers + 1)
+        before = np.cumsum([0] + [piece.size for piece in self.pieces])
+        for part in count(len(receipts)):
+            name, indices, skipped, last = self.name(part), [np.empty((0, 3), "<i8")], skips.count, True
+            work = self.out / ".preparing" / name
+            Path(f"{work}.json").unlink(missing_ok=True)
+            with _atomic(self.out / name) as shard:
+                for bundle, tokens, index in encoded:
+                    shard.write(tokens.data)
+                    indices.append(index)
+                    for piece, document in bundle:
+                        skips.keep(document)
+                        record = document.record + 1
+                    report(int(before[piece]) + document.done)
+                    if shard.tell() >= limit * tokens.itemsize:
+                        last = False
+                        break
+                size = shard.seek(0, os.SEEK_END)
+                shard.seek(0)
+                blocks = iter(lambda: shard.read(2**22), b"")
+                sums = [value for block in blocks for value in checksums(memoryview(block), tokenizer.dtype.itemsize)]
+            _write(Path(f"{work}.sums"), _npy(np.array(sums, "<u4")))
+            _write(Path(f"{work}.index"), _npy(np.concatenate(indices)))
+            receipt = {"key": self.key(), "name": name, "bytes": size, "documents": sum(map(len, indices))}
+            receipt |= {"skipped": skips.count - skipped, "next": (piece, record), "last": last}
+            _write(Path(f"{work}.json"), json.dumps(receipt).encode())
+            if last:
+                return
+
+
+def prepare(
+    source: Source,
+    out: str | Path,
+    tokenizer: Tokenizer,
+    workers: int | None = None,
+    host: int = 0,
+    hosts: int = 1,
+    files: list[File] | None = None,
+) -> dict | None:
+    """Does this host's share. Returns the store's manifest, or None while other hosts have work left."""
+    if not 0 <= host < hosts or (workers is not None and workers < 1):
+        raise UserError("--host counts from 0 and must be below --hosts, and --workers must be at least 1.")
+    if "://" in str(out):
+        raise UserError(f"A store is written to a disk. Prepare it there, then copy the folder to {out} to train from.")
+    if any(read_manifest(path) for path in source.paths) or are_token_files(files := files or source_files(source)):
+        raise UserError(f"{source.label} is tokenized already. Train on it as it is, with data.path.")
+    out, key = Path(out).expanduser(), identity(source, files, tokenizer)
+    if manifest := _finished(out, key):
+        return manifest
+    pieces = split_files(files)
+    size = max(JOB_BYTES, 2 ** (sum(piece.size for piece in pieces) // 1024).bit_length())
+    jobs = [Job(i, own, source, out) for i, own in enumerate(bundles(pieces, lambda piece: piece.size, size))]
+    _claim(
+        out,
+        {
+            "version": VERSION,
+            "text field": source.text_field,
+            "filter": source.filter,
+            "tokenizer": tokenizer.fingerprint,
+        },
+    )
+    mine = [job for job in jobs[host::hosts] if not _complete(job)]
+    if len(mine) < len(jobs[host::hosts]) or any(job.receipts() for job in mine):
+        say(f"Resuming: the finished shards in {out} are kept.")
+    sizes, skips = np.cumsum([0] + [sum(piece.size for piece in job.pieces) for job in mine]), Skips()
+    with progress("Tokenizing, MB", int(sizes[-1]) // 10**6 + 1) as update:
+        for job, before in zip(mine, sizes.tolist(), strict=False):
+            with locked(out / ".preparing" / f"{job.number}.lock"):
+                if (out / "store.json").exists():
+                    break
+                report = partial(lambda before, done: update((before + done) // 10**6), before)
+                job.run(tokenizer, size, workers or min(os.cpu_count() or 1, 32), skips, report)
+    with locked(out / ".lock"):
+        if not (out / "store.json").exists():
+            if not all(map(_complete, jobs)):
+                return None
+            _finish(out, [receipt for job in jobs for receipt in job.receipts()], source, files, tokenizer, key)
+        shutil.rmtree(out / ".preparing", ignore_errors=True)
+    return read_manifest(str(out))
+
+
+def _complete(job: Job) -> bool:
+    return any(receipt["last"] for receipt in job.receipts())
+
+
+def _finished(out: Path, key: str) -> dict | None:
+    if (manifest := read_manifest(str(out))) is None:
+        return None
+    if manifest["identity"] != key:
+        raise UserError(f"{out} holds a store of other files or settings. Delete it, or choose another --out.")
+    if store := open_store(str(out)):
+        store.check()
+    return manifest
+
+
+def _claim(out: Path, settings: dict) -> None:
+    """Makes the folder ours, unless it holds anything but an earlier try with the same settings."""
+    if out.is_file() or (out.exists() and (names := set(os.listdir(out))) and not names & {".preparing", "store.json"}):
+        raise UserError(f"{out} is neither empty nor a token store. Choose a new folder for --out.")
+    (out / ".preparing").mkdir(parents=True, exist_ok=True)
+    with locked(out / ".lock"):
+        path = out / ".preparing" / "settings.json"
+        if path.exists() and any(out.glob("tokens-*.bin")) and not (out / "store.json").exists():
+            earlier = json.loads(path.read_text())
+            if others := [name for name in settings if earlier.get(name) != settings[name]]:
+                raise UserError(f"{out} was begun with another {others[0]}. Delete it, or choose another --out.")
+        elif path.parent.exists():
+            _write(path, json.dumps(settings).encode())
+
+
+def _finish(out: Path, receipts: list[dict], source: Source, files: list[File], tokenizer: Tokenizer, key: str) -> None:
+    shards = {receipt["name"]: receipt["bytes"] // tokenizer.dtype.itemsize for receipt in receipts if receipt["bytes"]}
+    if not shards:
+        for receipt in receipts:
+            (out / receipt["name"]).unlink()
+        shutil.rmtree(out / ".preparing")
+        (out / ".preparing").mkdir()
+        raise nothing_in(source)
+    work, total = out / ".preparing", sum(receipt["documents"] for receipt in receipts)
+    held = _hold_out((np.load(work / f"{name}.index") for name in shards), total, source)
+    listing = [{"path": file.url, "bytes": file.size} for file in files]
+    tokenizer.save(work)
+    members = {
+        "checksums.npy": _npy(np.concatenate([np.load(work / f"{name}.sums") for name in shards])),
+        "validation.npy": _npy(held),
+        "sources.json": json.dumps(listing, indent=1).encode(),
+        **{name: (work / name).read_bytes() for name in ("tokenizer.json", "tokenizer_config.json")},
+    }
+    for name, data in members.items():
+        _write(out / name, data)
+    manifest = {
+        "version": VERSION,
+        "documents": total,
+        "tokens": sum(shards.values()),
+        "validation_documents": len(held) if total > 1 else 0,
+        "validation_tokens": int(held[:, 1].sum()),
+        "skipped": sum(receipt["skipped"] for receipt in receipts),
+        "source": source.model_dump(exclude={"weight"}),
+        "tokenizer": tokenizer.fingerprint,
+        "identity": key,
+        "dtype": tokenizer.dtype.str,
+        "files": {name: sha(data) for name, data in members.items()},
+        "shards": shards,
+    }
+    _write(out / "store.json", json.dumps(manifest | {"digest": digest(manifest)}, indent=1).encode())
+    for stale in {path.name for path in out.glob("tokens-?????-????.bin")} - set(shards):
+        (out / stale).unlink()
+
+
+def _hold_out(indices: Iterable[np.ndarray], total: int, source: Source) -> np.ndarray:
+    """The (start, length) of each validation document, in order of hash. An index has (hash, bytes, tokens) rows."""
+    fraction, position, found = source.validation_fraction, 0, []
+    for index in indices:
+        rows = np.column_stack([index[:, :2], position + index[:, 2].cumsum() - index[:, 2], index[:, 2]])
+        found.append(rows if total <= FEW_DOCUMENTS else rows[rows[:, 0] < split.threshold(fraction)])
+        position += int(index[:, 2].sum())
+    rows = np.concatenate(found)
+    if total == 1 and (length := split.wanted(position, fraction)):
+        say(f"{source.label} is a single document, so its last {length:,} tokens are held out for validation.")
+        return np.array([(position - length, length)], "<i8")
+    if total <= FEW_DOCUMENTS:
+        rows = rows[split.held_out(rows[:, 0], rows[:, 1], fraction)]
+    return np.ascontiguousarray(rows[np.argsort(rows[:, 0], kind="stable"), 2:])
+
+
+@contextmanager
+def _atomic(path: Path) -> Iterator[Any]:
+    """A file that appears whole or not at all, also after a power cut."""
+    draft = (path.parent if path.parent.name == ".preparing" else path.parent / ".preparing") / f"{path.name}.draft"
+    with draft.open("w+b") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(path)
+
+
+def _write(path: Path, data: bytes) -> None:
+    with _atomic(path) as stream:
+        stream.write(data)
+
+
+def _npy(array: np.ndarray) -> bytes:
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()

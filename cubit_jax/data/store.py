@@ -1,0 +1,205 @@
+"""Reading tokens at random: from a token store, or from llm.c and Megatron files."""
+
+import hashlib
+import io
+import json
+import mmap
+import re
+import resource
+import struct
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from cubit_jax.data import split
+from cubit_jax.data.files import File, find
+from cubit_jax.data.tokenizer import Tokenizer, digest, parse_tokenizer
+from cubit_jax.errors import UserError
+
+VERSION = 1
+BLOCK = 4096  # Tokens under one checksum.
+CHECK_AT_ONCE = 2**26  # A store of fewer tokens is checked whole on opening. Any store is checked as it is read.
+LLMC = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+MEGATRON = {4: "<i4", 8: "<u2"}
+
+
+def damaged(url: str, how: str) -> UserError:
+    return UserError(f"{url} {how}. Copy it again, or delete its folder and prepare the corpus again.")
+
+
+def checksums(data: Any, itemsize: int) -> list[int]:
+    return [zlib.crc32(data[at : at + BLOCK * itemsize]) for at in range(0, len(data), BLOCK * itemsize)]
+
+
+class Shard:
+    """A file of tokens: memory-mapped if it is local, and read by range if not."""
+
+    def __init__(self, file: File, dtype: str, tokens: int, header: int = 0, sums: np.ndarray | None = None):
+        self.file, self.dtype, self.tokens, self.header, self.sums = file, np.dtype(dtype), tokens, header, sums
+        if file.size != (expected := header + tokens * self.dtype.itemsize):
+            raise damaged(file.url, f"has {file.size:,} bytes instead of {expected:,}")
+        self.view = None
+        if file.local and file.size:
+            with file.open() as stream:
+                self.view = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        first, last, size = start // BLOCK, -(-stop // BLOCK), self.dtype.itemsize
+        low, high = self.header + first * BLOCK * size, self.header + last * BLOCK * size
+        data = self.file.read(low, high) if self.view is None else self.view[low:high]
+        if self.sums is not None and checksums(data, size) != self.sums[first:last].tolist():
+            raise damaged(self.file.url, f"has changed since it was written, between bytes {low:,} and {high:,}")
+        return np.frombuffer(data, self.dtype, stop - start, start % BLOCK * size)
+
+
+class Store:
+    """Shards end to end. `held` lists the (start, length) of each stretch kept from training, in scoring order."""
+
+    def __init__(self, label: str, shards: list[Shard], tokenizer: Tokenizer):
+        self.label, self.shards, self.tokenizer = label, shards, tokenizer
+        self.edges = list(accumulate((shard.tokens for shard in shards), initial=0))
+        self.total = self.edges[-1]
+
+    def hold_out(self, held: np.ndarray, content: str) -> "Store":
+        self.held, self.fingerprint = held, digest(content, self.tokenizer.fingerprint, sha(held.tobytes()))
+        starts, lengths = held[np.argsort(held[:, 0])].T
+        self.kept_starts = memoryview(np.append(0, starts + lengths))
+        self.kept_edges = memoryview(np.append(0, np.cumsum(np.append(starts, self.total) - self.kept_starts)))
+        self.tokens: int = self.kept_edges[-1]
+        return self
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Tokens of both splits, in the order of the source."""
+        parts = [self.shards[index].read(low, high) for index, low, high in _spans(self.edges, start, stop)]
+        tokens = np.concatenate(parts or [[]], dtype=np.int32, casting="unsafe")
+        if parts and self.shards[0].sums is None and tokens.view(np.uint32).max() >= self.tokenizer.vocab_size:
+            raise UserError(
+                f"{self.label} holds the token {tokens.view(np.uint32).max()}, but the tokenizer has only "
+                f"{self.tokenizer.vocab_size}. Set data.tokenizer to the one that made it, such as openai-community/gpt2."
+            )
+        return tokens
+
+    def training(self, start: int, stop: int) -> np.ndarray:
+        starts = self.kept_starts
+        parts = [self.read(starts[i] + low, starts[i] + high) for i, low, high in _spans(self.kept_edges, start, stop)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def validation(self, limit: int) -> np.ndarray:
+        eot, lengths = self.tokenizer.eot, split.shares(self.held[:, 1], limit)
+        parts = [
+            self.read(int(at), int(at + n))
+            for at, n in zip(self.held[lengths > 0, 0], lengths[lengths > 0], strict=True)
+        ]
+        return split.join([part[1:] if part[0] == eot else part for part in parts], eot)[:limit]
+
+    def check(self) -> None:
+        for start in range(0, self.total, 2**22):
+            self.read(start, min(start + 2**22, self.total))
+
+
+def _spans(edges: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Cuts a range at the edges, into (part, start, stop) within each part."""
+    while start < stop:
+        index = bisect_right(edges, start) - 1
+        end = min(stop, edges[index + 1])
+        yield index, start - edges[index], end - edges[index]
+        start = end
+
+
+def sha(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def read_manifest(folder: str) -> dict | None:
+    """The store.json of a finished store, or None if the path is no store."""
+    file = None if folder == "stdlib" or folder.startswith("tfds://") else find(f"{folder.rstrip('/')}/store.json")
+    if file is None:
+        return None
+    try:
+        manifest = json.loads(file.read(0, file.size))
+        version = manifest["version"]
+    except (ValueError, LookupError, TypeError):
+        raise damaged(file.url, "is not the manifest of a token store") from None
+    if version != VERSION:
+        raise UserError(f"{folder} is a store of version {version}, and this cubit-jax reads {VERSION}. Upgrade it.")
+    if manifest.pop("digest", None) != digest(manifest):
+        raise damaged(file.url, "has changed since it was written")
+    return manifest
+
+
+def open_store(folder: str) -> Store | None:
+    if (manifest := read_manifest(folder)) is None:
+        return None
+
+    def member(name: str) -> File:
+        if file := find(url := f"{folder.rstrip('/')}/{name}"):
+            return file
+        raise damaged(url, "is missing")
+
+    def content(name: str) -> bytes:
+        file = member(name)
+        if sha(data := file.read(0, file.size)) != manifest["files"][name]:
+            raise damaged(file.url, "has changed since it was written")
+        return data
+
+    _allow_open_files()
+    sums, held = (np.load(io.BytesIO(content(name))) for name in ("checksums.npy", "validation.npy"))
+    counts = manifest["shards"]
+    own_sums = np.split(sums, np.cumsum([-(-tokens // BLOCK) for tokens in counts.values()]))
+    shards = [Shard(member(name), manifest["dtype"], counts[name], 0, own_sums[i]) for i, name in enumerate(counts)]
+    store = Store(folder, shards, parse_tokenizer(content("tokenizer.json"), content("tokenizer_config.json")))
+    if store.total < CHECK_AT_ONCE and shards[0].file.local:
+        store.check()
+    return store.hold_out(held, manifest["files"]["checksums.npy"])
+
+
+def _allow_open_files() -> None:
+    """Each mapped shard holds a descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
+
+
+def are_token_files(files: list[File]) -> bool:
+    return all(file.name.endswith((".bin", ".idx")) for file in files)
+
+
+def open_token_files(label: str, files: list[File], tokenizer: Tokenizer, fraction: float) -> Store:
+    """Holds out the files named as validation, as llm.c names them, or else the last documents."""
+    _allow_open_files()
+    urls = dict.fromkeys(file.url[:-4] + ".bin" if file.name.endswith(".idx") else file.url for file in files)
+    store = Store(label, [_foreign_shard(url) for url in urls], tokenizer)
+    ends = [
+        (low, high) for a, b in pairwise(store.edges) for low, high in ((a, min(a + BLOCK, b)), (max(a, b - BLOCK), b))
+    ]
+    content = digest(store.edges, [sha(store.read(*end).tobytes()) for end in ends])
+    named = [i for i, shard in enumerate(store.shards) if re.search(r"(\b|_)val(id|idation)?(\b|_)", shard.file.name)]
+    if 0 < len(named) < len(store.shards):
+        return store.hold_out(np.array([(store.edges[i], store.shards[i].tokens) for i in named]), content)
+    length = min(max(int(fraction * store.total), split.wanted(store.total, fraction)), 2**23)
+    starts = np.flatnonzero(store.read(store.total - length, store.total - length // 2) == tokenizer.eot)
+    length -= int(starts[0]) if len(starts) else 0
+    return store.hold_out(np.array([(store.total - length, length)]), content)
+
+
+def _foreign_shard(url: str) -> Shard:
+    if (file := find(url)) is None:
+        raise UserError(f"{url} is missing, and its .idx file is of no use alone.")
+    if index := find(url[:-4] + ".idx"):
+        magic, version, code, sequences = struct.unpack("<9sQBQ", index.read(0, 26).ljust(26))
+        if magic != b"MMIDIDX\0\0" or version != 1 or code not in MEGATRON or index.size < 34 + 12 * sequences:
+            raise UserError(f"{index.url} is not a whole Megatron index of version 1 with uint16 or int32 tokens.")
+        size, offset = (
+            int.from_bytes(index.read(34 + end * sequences - n, 34 + end * sequences), "little")
+            for end, n in ((4, 4), (12, 8))
+        )
+        return Shard(file, MEGATRON[code], offset // np.dtype(MEGATRON[code]).itemsize + size if sequences else 0)
+    magic, version, tokens = struct.unpack("<iiI", file.read(0, 12).ljust(12))
+    if (magic, version) not in LLMC:
+        raise UserError(f"{url} is binary, with neither an llm.c header nor a Megatron .idx file beside it.")
+    return Shard(file, LLMC[magic, version], tokens, header=1024)
