@@ -1,0 +1,1 @@
+# Every key at its default.

@@ -1,0 +1,29 @@
+"""cubit train"""
+
+import argparse
+from typing import Any
+
+from cubit_jax.cli._options import add_config
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("train", help="train a model; the same command again resumes")
+    add_config(parser)
+    parser.add_argument("--run-dir", metavar="DIR", help="the run's folder (default: runs/CONFIG)")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from pathlib import Path
+
+    from cubit_jax.config import load_config
+    from cubit_jax.train import cluster
+    from cubit_jax.train.loop import train
+
+    config = load_config(args.config, args.overrides)
+    folder = args.run_dir or f"runs/{Path(args.config).name.removesuffix('.yaml')}"
+    with cluster.job():
+        step, signal = train(config, folder)
+    if cluster.is_leader():
+        print(f"{'Stopped' if signal else 'Finished'} at step {step}, saved in {folder}")
+    return 128 + signal if signal else 0

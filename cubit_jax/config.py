@@ -1,0 +1,105 @@
+"""A run's settings. docs/config.md describes each key."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from cubit_jax.data import DataConfig
+from cubit_jax.errors import UserError
+from cubit_jax.model import ModelConfig
+from cubit_jax.presets import nearest, read_config
+from cubit_jax.schema import Section
+
+__all__ = ["Config", "load_config", "read_config", "validate"]
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    learning_rate: PositiveFloat = 6e-4
+    warmup: Fraction = 0.01
+    final_rate: Fraction = 0.1
+    beta1: Decay = 0.9
+    beta2: Decay = 0.95
+    weight_decay: NonNegativeFloat = 0.1
+    clip: PositiveFloat = 1.0
+
+
+class TrainConfig(Section):
+    steps: Annotated[int, Field(gt=0, lt=2**31)] = 50_000
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    log_every: PositiveInt = 10
+    validate_every: PositiveInt = 1000
+    validation_batches: PositiveInt = 8
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    accumulation: PositiveInt | None = None
+    init_from: str | None = None
+    stall_timeout: PositiveFloat = 1800
+    profile: tuple[PositiveInt, PositiveInt] | None = None
+
+
+class MeshConfig(Section):
+    data: PositiveInt | None = None
+    fsdp: PositiveInt | None = None
+    tensor: PositiveInt = 1
+    context: PositiveInt = 1
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 1000
+    minutes: PositiveFloat | None = 30
+    keep: PositiveInt = 3
+    milestones: PositiveInt | None = None
+
+
+class Config(Section):
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    mesh: MeshConfig = MeshConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    def flat(self) -> dict[str, Any]:
+        """Every value, under its dotted key."""
+        sections = self.model_dump(mode="json")
+        return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+
+    def for_vocabulary(self, size: int) -> "Config":
+        """This config with an embedding for a tokenizer of `size` tokens."""
+        if (self.model.vocab_size or size) < size:
+            raise UserError(
+                f"the tokenizer has {size} tokens, but model.vocab_size is {self.model.vocab_size}: unset it"
+            )
+        model = dataclasses.replace(self.model, vocab_size=self.model.vocab_size or size)
+        return self.model_copy(update={"model": model})
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    return validate(read_config(name, overrides))
+
+
+def validate(mapping: Any) -> Config:
+    try:
+        config = Config.model_validate_json(json.dumps(mapping))
+    except ValidationError as error:
+        raise UserError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+    if config.train.profile and config.train.profile[0] > config.train.profile[1]:
+        raise UserError("train.profile is [first step, last step], in that order")
+    return config
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"][:2]))
+    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument") and len(problem["loc"]) <= 2:
+        known = list(Config().flat()) if "." in key else list(Config.model_fields)
+        elsewhere = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+        return f"unknown key {key}; {nearest(key, elsewhere or known)}"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    return f"{key}: {problem['msg'].replace('Input should', 'must')}, not {problem['input']!r:.80}"

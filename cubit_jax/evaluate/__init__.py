@@ -1,0 +1,1 @@
+"""Perplexity by length, zero-shot tasks and comparison of runs."""

@@ -1,0 +1,127 @@
+"""One process's part in a job: joining it, being asked to stop, and never hanging."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from cubit_jax import progress
+from cubit_jax.errors import UserError
+from cubit_jax.paths import cache_folder
+
+HEARTBEAT_TIMEOUT = 60
+
+
+def _join() -> None:
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    env = os.environ
+    options: dict[str, Any] = {"cluster_detection_method": "deactivate"}
+    if address := env.get("CUBIT_COORDINATOR"):
+        try:
+            options |= {"num_processes": int(env["CUBIT_PROCESSES"]), "process_id": int(env["CUBIT_PROCESS_ID"])}
+            if devices := env.get("CUBIT_LOCAL_DEVICES"):
+                options["local_device_ids"] = [int(device) for device in devices.split(",")]
+        except (KeyError, ValueError):
+            raise UserError("CUBIT_COORDINATOR needs whole numbers in CUBIT_PROCESSES and CUBIT_PROCESS_ID") from None
+        if address.startswith(("127.", "localhost:")):
+            options["coordinator_bind_address"] = address
+    elif env.get("CUBIT_CLUSTER") == "tpu":
+        options = {}
+    else:
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from `Signals`.
+    jax.distributed.initialize(address, heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT, **options)
+
+
+@contextmanager
+def job() -> Iterator[None]:
+    """Join the job that the environment describes, if any. Nothing is probed for otherwise."""
+    _join()
+    try:
+        yield
+    except BaseException as error:
+        if jax.process_count() == 1:
+            raise
+        # An orderly exit would wait for the other processes, which are waiting for this one.
+        if not isinstance(error, UserError | OSError):
+            traceback.print_exc()
+        abort(str(error), 2 if isinstance(error, UserError) else 1)
+
+
+def abort(message: str, code: int = 1) -> NoReturn:
+    print(f"cubit: process {jax.process_index()}: {message}", file=sys.stderr, flush=True)
+    os._exit(code)
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def say(message: str) -> None:
+    if is_leader():
+        progress.say(message)
+
+
+def gather(x: Any) -> np.ndarray:
+    """Every process's `x`, stacked. It is also a barrier."""
+    x = np.ascontiguousarray(x)
+    if jax.process_count() == 1:
+        return x[None]
+    return np.ascontiguousarray(multihost_utils.process_allgather(x.view(np.uint8))).view(x.dtype)
+
+
+class Signals:
+    """Turns SIGTERM and SIGINT into a request to stop. A second SIGINT kills."""
+
+    received = 0
+
+    def __enter__(self) -> "Signals":
+        handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        self._before = {number: signal.signal(number, self._note) for number in handled}
+        return self
+
+    def _note(self, number: int, _: Any) -> None:
+        self.received = number
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
+
+    def __exit__(self, *_: Any) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_IGN if self.received and jax.process_count() > 1 else handler)
+
+
+class Watchdog:
+    """Ends the process if `beat` is not called for `timeout` seconds."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._done = timeout, threading.Event()
+        self.beat("starting")
+
+    def beat(self, activity: str) -> None:
+        self._activity, self._idle = activity, 0.0
+
+    def _watch(self) -> None:
+        last = time.monotonic()
+        while not self._done.wait(min(self._timeout / 4, 1)):
+            self._idle += min(time.monotonic() - last, 2)  # Time spent suspended is no stall.
+            last = time.monotonic()
+            if self._idle > self._timeout:
+                abort(f"stalled while {self._activity}, for over train.stall_timeout ({self._timeout:g} s)")
+
+    def __enter__(self) -> "Watchdog":
+        threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._done.set()

@@ -1,0 +1,73 @@
+"""What a run tells the terminal and its log. Only the leader speaks."""
+
+import statistics
+import time
+from contextlib import ExitStack, closing
+
+import jax
+from etils import epath
+from jax import Array
+
+from cubit_jax import ops
+from cubit_jax.progress import progress
+from cubit_jax.train.cluster import is_leader, say
+from cubit_jax.train.hardware import peak_flops
+from cubit_jax.train.metrics import Metrics
+from cubit_jax.train.step import Trainer
+
+
+class Report:
+    def __init__(self, folder: epath.Path, trainer: Trainer, corpus_tokens: int | None, step: int, seconds: float):
+        config, model = trainer.config, trainer.model
+        self.seconds = seconds
+        """Time spent in steps and saves, over all the run's jobs. Compiling and validating are left out."""
+        self._train, self._tokens = config.train, config.data.batch_size * config.data.seq_len
+        self._logged, self._stack, self._log = (step, seconds), ExitStack(), None
+        self.resume_clock()
+        if not is_leader():
+            return
+        self._peak_rate = peak_flops(model.dtype.name) / model.flops_per_token(config.data.seq_len)
+        axes = ", ".join(f"{axis} {size}" for axis, size in trainer.mesh.shape.items() if size > 1)
+        epochs = f", {self._tokens * config.train.steps / corpus_tokens:.2f} epochs" if corpus_tokens else ""
+        say(
+            f"{config.model.mixer}: {model.parameter_count():,} parameters, {model.dtype.name}, "
+            f"implementation {ops.resolve_implementation(config.model.implementation)}\n"
+            f"{trainer.mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}, "
+            f"{self._tokens:,} tokens a step in {trainer.micro_batches} micro-batch(es){epochs} of {config.data.path}"
+        )
+        self._log = self._stack.enter_context(closing(Metrics(folder, step)))
+        self._show = self._stack.enter_context(progress("step", config.train.steps, step, quiet=0))
+
+    def resume_clock(self) -> None:
+        self._ticked = time.perf_counter()
+
+    def step(self, step: int, metrics: dict[str, Array]) -> None:
+        self.seconds += time.perf_counter() - self._ticked
+        self.resume_clock()
+        if int(metrics["skipped"]):
+            say(f"Step {step} is skipped: its loss or gradient is not finite")
+        if not self._log or (step % self._train.log_every and step not in (1, self._train.steps)):
+            return
+        steps_a_second = (step - self._logged[0]) / (self.seconds - self._logged[1])
+        self._logged, rate = (step, self.seconds), steps_a_second * self._tokens
+        values = {name: value.item() for name, value in jax.device_get(metrics).items()}
+        totals = {"tokens": step * self._tokens, "seconds": self.seconds}
+        self._log.log(step, values | totals | {"tokens_per_second": rate, "mfu": rate / self._peak_rate})
+        self._show(step, f"loss {values['loss']:.4f}  {rate:,.0f} tokens/s", steps_a_second)
+
+    def validation(self, step: int, losses: dict[str, float]) -> None:
+        """With several corpora, `validation_loss` is their plain mean."""
+        values = {"validation_loss": statistics.fmean(losses.values())}
+        if len(losses) > 1:
+            values |= {f"validation_loss/{name}": loss for name, loss in losses.items()}
+        if self._log:
+            self._log.log(step, values | {"tokens": step * self._tokens, "seconds": self.seconds})
+            say(f"step {step:,}  " + "  ".join(f"{name} {loss:.4f}" for name, loss in values.items()))
+        self.resume_clock()
+
+    def sync(self) -> None:
+        if self._log:
+            self._log.sync()
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,73 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from cubit_jax.model import Cubit, LanguageModel, ModelConfig
+
+TINY = ModelConfig(layers=2, width=32, heads=2, vocab_size=50, implementation="dense")
+TOKENS = np.random.default_rng(0).integers(1, 50, (2, 24))
+
+
+def build(config):
+    return jax.jit(lambda: LanguageModel(config, rngs=nnx.Rngs(0)))()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"mixer": "attention", "kv_heads": 1, "norm": "rms", "mlp": "swiglu", "tie_embeddings": True},
+        {"mixer": "deltaformer"},
+        {"lrr": False, "reference": "key", "kv_heads": 1},
+    ],
+)
+def test_a_packed_document_reads_as_if_alone_and_every_weight_learns(changes):
+    model = build(replace(TINY, **changes))
+    tokens = np.where(np.arange(24) == 10, 0, TOKENS)
+
+    @jax.jit
+    def run(model):
+        gradients = jax.grad(lambda model: jnp.square(model(tokens)).sum())(model)
+        return model(tokens, model.segments(tokens, 0))[:, 10:20], model(tokens[:, 10:20]), gradients.params()
+
+    with jax.default_matmul_precision("highest"):
+        packed, alone, gradients = run(model)
+    np.testing.assert_allclose(packed, alone, atol=1e-5)
+    assert all(np.isfinite(g).all() and np.any(g) for g in jax.tree.leaves(jax.device_get(gradients)))
+
+
+def test_cubit_is_its_formula():
+    mixer = Cubit(ModelConfig(width=8, heads=1, ridge=0.1), rngs=nnx.Rngs(0))
+    mixer.log_scale[...] += 0.3
+    x = 20 * np.random.default_rng(0).normal(size=(9, 8))
+    q, k, v, r, w = (x @ np.asarray(m.kernel[...]) for m in (mixer.q, mixer.k, mixer.v, mixer.r, mixer.rescale))
+    turn = np.exp(1j * np.arange(9)[:, None] * 1e4 ** (-np.arange(4) / 4))
+    q, k, r = (((a[:, :4] + 1j * a[:, 4:]) * turn).view(float) for a in (q, k, r))
+
+    def softmax(scores):
+        return np.tril(np.exp(scores)) / np.tril(np.exp(scores)).sum(1, keepdims=True)
+
+    p = softmax(np.exp(0.3) * r @ r.T / np.linalg.norm(r, axis=1))
+    u = np.linalg.solve(p + 0.1 * np.eye(9), (0.5 + 1.5 / (1 + np.exp(-w))) * v)
+    with jax.default_matmul_precision("highest"):
+        got = mixer(jnp.asarray(x[None]))[0]
+    np.testing.assert_allclose(got, softmax(q @ k.T / 8**0.5) @ u @ np.asarray(mixer.out.kernel[...]), atol=1e-6)
+
+
+def test_keeping_the_sweeps_does_not_solve_again():
+    def loops(remat):
+        model = LanguageModel.abstract(replace(TINY, remat=remat, implementation="xla"))
+        return jax.jit(jax.grad(lambda model: model(TOKENS).sum())).lower(model).compile().as_text().count(" while(")
+
+    assert loops("none") == loops("keep_sweeps") < loops("full")
+
+
+def test_model_imports_without_the_data_libraries():
+    hide = "import sys; sys.modules.update(dict.fromkeys(['grain', 'pydantic', 'zstandard', 'tensorflow_datasets']))"
+    assert subprocess.run([sys.executable, "-c", f"{hide}; import cubit_jax.model"]).returncode == 0
