@@ -1,0 +1,43 @@
+"""cubit sweep"""
+
+import argparse
+from typing import Any
+
+from cubit_jax.cli._options import table
+from cubit_jax.progress import say
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("sweep", help="train and evaluate a grid of runs; the same command again resumes")
+    add = parser.add_argument
+    add(
+        "sweep", metavar="SWEEP", help="a YAML file, or study, corpora, lengths, sizes or ablations; 1,000 runs at most"
+    )
+    add("overrides", nargs="*", default=[], metavar="key=value", help="for every run, such as data.path=books")
+    add("--out", required=True, metavar="DIR", help="gets a folder for each run")
+    add("--only", action="append", default=[], metavar="NAMES", help="keep these variants, such as cubit,seed0")
+    add("--dry-run", action="store_true", help="check and list the runs, and start none")
+    add("--no-train", action="store_true", help="only evaluate the runs that have finished")
+    add("--no-eval", action="store_true", help="only train")
+    add("--launch", nargs=argparse.REMAINDER, default=[], help="last: a launcher of `cubit launch`, and its options")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from cubit_jax import sweep
+
+    only = [name.strip() for names in args.only for name in names.split(",") if name.strip()]
+    runs = sweep.expand(args.sweep, args.overrides, args.out, only)
+    states, code = [run.state() for run in runs], 0
+    try:
+        for index, run in enumerate(runs):
+            if states[index] != "done" and not args.dry_run:
+                say(f"Run {index + 1} of {len(runs)}: {run.folder.name}")
+                states[index] = sweep.advance(run, args.launch, not args.no_train, not args.no_eval)
+    except sweep.Stopped as stop:
+        states[index], code = run.state(), 128 + stop.args[0]
+        say("The sweep has stopped. The same command resumes it.")
+    tokens = [run.config.train.steps * run.config.data.batch_size * run.config.data.seq_len for run in runs]
+    rows = [[run.folder.name, f"{count:,}", state] for run, count, state in zip(runs, tokens, states, strict=True)]
+    print(table(["run", "tokens", "state"], rows))
+    return code or any(state.startswith("failed") for state in states)

@@ -1,0 +1,202 @@
+"""Expands a sweep file into runs, and trains, resumes and evaluates them. docs/comparing.md describes the file."""
+
+import itertools
+import json
+import math
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from etils import epath
+from pydantic import Field, PositiveInt, ValidationError
+
+from cubit_jax.config import Config, load_config, read_config
+from cubit_jax.errors import UserError
+from cubit_jax.evaluate.runs import experiment, is_finished
+from cubit_jax.paths import shipped
+from cubit_jax.presets import LARGEST, nearest, parse_yaml
+from cubit_jax.schema import Section
+from cubit_jax.train.files import resolve, write_whole
+from cubit_jax.train.run import Run, check_free_or_ours
+
+MOST_RUNS = 1000
+STOPS = (signal.SIGINT, signal.SIGTERM)
+Name = Annotated[str, Field(pattern=r"^\w[\w.+-]{0,39}$")]
+
+
+class Evaluation(Section):
+    """The options of `cubit eval`."""
+
+    lengths: list[PositiveInt] = Field(default=[], max_length=100)
+    max_tokens: PositiveInt | None = None
+    last: PositiveInt | None = None
+    data: str | None = None
+
+    def options(self) -> list[str]:
+        values = self.model_dump() | {"lengths": ",".join(map(str, self.lengths))}
+        return [f"--{key.replace('_', '-')}={value}" for key, value in values.items() if value]
+
+
+class Sweep(Section):
+    base: str = "default"
+    set: dict[str, Any] = Field(default={})
+    axes: dict[str, Annotated[dict[Name, str | dict[str, Any] | None], Field(min_length=1)]] = Field(default={})
+    seeds: list[int] = Field(default=[0], min_length=1)
+    eval: Evaluation | None = None
+
+
+@dataclass(frozen=True)
+class Planned:
+    folder: epath.Path
+    config: Config
+    words: list[str]  # CONFIG and its overrides.
+    evaluation: Evaluation | None
+
+    def trained(self) -> bool:
+        """With another `data.path`, only the trainer can tell whether the data is the same."""
+        run = Run.open(self.folder) if (self.folder / "config.yaml").exists() else None
+        return run is not None and is_finished(run) and run.config.data.path == self.config.data.path
+
+    def evaluated(self) -> bool:
+        mark = self.folder / "results" / "sweep.json"
+        return self.evaluation is None or (mark.exists() and mark.read_text() == self._mark())
+
+    def note_evaluated(self) -> None:
+        (self.folder / "results").mkdir(exist_ok=True)
+        write_whole(self.folder / "results" / "sweep.json", self._mark())
+
+    def _mark(self) -> str:
+        options = self.evaluation and self.evaluation.options()
+        return json.dumps({"version": 1, "step": self.config.train.steps, "eval": options})
+
+    def state(self) -> str:
+        if self.trained():
+            return "done" if self.evaluated() else "trained"
+        return "started" if (self.folder / "run.json").exists() else "new"
+
+
+def shipped_sweeps() -> dict[str, Path]:
+    return {path.stem: path for path in (shipped("configs") / "sweeps").glob("*.yaml")}
+
+
+def _read(name: str) -> tuple[Sweep, Path]:
+    path = Path(name) if Path(name).is_file() else shipped_sweeps().get(name.lower())
+    if path is None:
+        raise UserError(f"{name} is neither a file nor a shipped sweep; {nearest(name, shipped_sweeps())}")
+    with path.open("rb") as file:
+        mapping = parse_yaml(file.read(LARGEST + 1), path)
+    if not isinstance(mapping, dict):
+        raise UserError(f"{path} must be a mapping, with the keys {', '.join(Sweep.model_fields)}")
+    try:
+        return Sweep.model_validate(mapping), path.parent
+    except ValidationError as error:
+        problem = error.errors()[0]
+    place, message = problem["loc"], problem["msg"].replace("Input should", "must")
+    if problem["type"] == "extra_forbidden":
+        message = f"unknown key; {nearest(str(place[-1]), (Evaluation if place[1:] else Sweep).model_fields)}"
+    elif problem["type"] == "string_pattern_mismatch":
+        message = "a variant's name goes into a folder's, so use up to 40 letters, digits and . _ + -"
+    elif place[0] == "axes" and place[2:]:
+        message = "a variant is a preset's name, or keys such as {model.mixer: attention}"
+    raise UserError(f"in {path}, {'.'.join(map(str, place[:3]))}: {message}")
+
+
+def _keys(variant: str | dict[str, Any] | None, folder: Path) -> dict[str, Any]:
+    """Dotted keys from a config's name, or from a mapping of dotted keys, sections and perhaps a `base`."""
+    own, keys = {"base": variant} if isinstance(variant, str) else dict(variant or {}), {}
+    names = str(own.pop("base", "default")).split("+")
+    layers = [read_config(str(folder / name) if (folder / name).is_file() else name) for name in names]
+    for key, value in (item for layer in (*layers, own) for item in layer.items()):
+        section = "." not in key and isinstance(value, dict)
+        keys |= {f"{key}.{inner}": value[inner] for inner in value} if section else {key: value}
+    return keys
+
+
+def _combinations(sweep: Sweep, folder: Path, only: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each run's name and keys. The seed changes slowest, and the first axis fastest."""
+    axes = [*sweep.axes.values(), {f"seed{seed}": {"train.seed": seed} for seed in sweep.seeds}]
+    names = [name for axis in axes for name in axis]
+    if unknown := [name for name in only if name not in names]:
+        raise UserError(f"--only {unknown[0]} names no variant; {nearest(unknown[0], names)}")
+    kept = [[name for name in axis if name in only] or list(axis) for axis in axes]
+    if (count := math.prod(map(len, kept))) > MOST_RUNS:
+        raise UserError(f"the sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Take a part with --only")
+    choices = [[(name, _keys(axis[name], folder)) for name in some] for axis, some in zip(axes, kept, strict=True)]
+    common = _keys(sweep.base, folder) | _keys(sweep.set, folder)
+    for backwards in itertools.product(*reversed(choices)):
+        chosen = backwards[::-1]
+        yield "-".join(name for name, _ in chosen), common | dict(item for _, keys in chosen for item in keys.items())
+
+
+def expand(name: str, overrides: Sequence[str], out: str, only: Sequence[str] = ()) -> list[Planned]:
+    """Every run, checked against the config's schema and against what `out` already holds."""
+    sweep, folder = _read(name)
+    combinations, runs = list(_combinations(sweep, folder, only)), dict[str, Planned]()
+    for key in (override.partition("=")[0].strip() for override in overrides):
+        if len({json.dumps(keys.get(key)) for _, keys in combinations}) > 1:
+            raise UserError(f"the sweep varies {key}, so it cannot be set for every run. Pick a variant with --only")
+    for label, keys in combinations:
+        words = [*(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()), *overrides]
+        try:
+            run = Planned(resolve(out) / label, load_config("default", words), ["default", *words], sweep.eval)
+            _check(run)
+        except UserError as error:
+            raise UserError(f"{label}: {error}") from None
+        if runs.setdefault(label.casefold(), run) is not run:
+            raise UserError(f"two runs would share the folder {label}. Rename a variant")
+    return list(runs.values())
+
+
+def _check(run: Planned) -> None:
+    if (wanted := run.evaluation) and (wanted.last or 0) > min(wanted.lengths or [run.config.data.seq_len]):
+        raise UserError(f"eval.last, {wanted.last}, does not fit in the shortest length. Lower it")
+    check_free_or_ours(run.folder)
+    if (run.folder / "checkpoints").exists() and any((run.folder / "checkpoints").iterdir()):
+        old, new = experiment(Run.open(run.folder).config), experiment(run.config)
+        if changes := [f"{key} was {old[key]}, now {new[key]}" for key in new if old[key] != new[key]]:
+            raise UserError(f"its folder holds another experiment ({'; '.join(changes)}). Choose a new --out")
+
+
+class Stopped(Exception):
+    """A signal, whose number is the argument, ended a run's process or reached the sweep."""
+
+
+def _cubit(*words: str) -> int:
+    """Runs a command. Asked to stop, it asks the child, and waits while the child saves."""
+    received: list[int] = []
+    with subprocess.Popen([sys.executable, "-m", "cubit_jax", *words], stdout=2) as child:
+
+        def relay(number: int, _: Any) -> None:
+            received.append(number)
+            child.terminate()
+
+        before = {number: signal.signal(number, relay) for number in STOPS}
+        code = child.wait()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if stops := received or [number for number in STOPS if code in (128 + number, -number)]:
+        raise Stopped(stops[0])
+    return code
+
+
+def advance(run: Planned, launch: Sequence[str] = (), train: bool = True, evaluate: bool = True) -> str:
+    """Takes a run as far as it can go now, and returns its state. `launch` is a launcher and its options."""
+    if train and not run.trained():
+        command = ["launch", launch[0], *run.words] if launch else ["train", *run.words]
+        if launch[:1] == ["slurm"]:  # A job's name is its run's, so a second submission waits for the first.
+            command.append("--sbatch=--dependency=singleton")
+        if code := _cubit(*command, *launch[1:], f"--run-dir={run.folder}"):
+            return f"failed in training (exit code {code})"
+        if not (run.folder / "run.json").exists() or not is_finished(Run.open(run.folder)):
+            return f"passed to {launch[0]}"
+    elif not run.trained():
+        return run.state()
+    if evaluate and run.evaluation and not run.evaluated():
+        if code := _cubit("eval", str(run.folder), *run.evaluation.options()):
+            return f"failed in evaluation (exit code {code})"
+        run.note_evaluated()
+    return "done" if run.evaluated() else "trained"
