@@ -1,0 +1,54 @@
+"""What every launcher is given."""
+
+import hashlib
+import json
+import re
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cubit_jax.paths import shipped
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Sequence[str]  # CONFIG, then the overrides.
+    run_dir: str
+    restarts: int
+    grace: int  # Seconds that workers get to save.
+
+    def command(self, python: str) -> list[str]:
+        return [python, "-m", "cubit_jax", "train", *self.config, f"--run-dir={self.run_dir}"]
+
+    @property
+    def in_bucket(self) -> bool:
+        return re.match(r"(?!file:)\w+://", self.run_dir) is not None
+
+    @property
+    def name(self) -> str:
+        """A DNS label that is the same for each launch of a run, and differs between runs."""
+        folder = Path(self.run_dir)
+        words = re.findall(r"[a-z0-9]+", folder.name.lower()[:30])
+        return "-".join(["cubit", *words, hashlib.sha256(bytes(folder)).hexdigest()[:6]])
+
+
+def portable_config(config: str, overrides: Sequence[str]) -> list[str]:
+    """Checks a config, and spells out its YAML files: they may be absent, or edited, when a worker starts."""
+    from cubit_jax.config import load_config, read_config
+
+    load_config(config, overrides)
+    if not any(Path(part).is_file() for part in (config, *config.split("+"))):
+        return [config, *overrides]
+    sections = read_config(config, []).items()
+    pairs = ((f"{name}.{key}", value) for name, section in sections for key, value in section.items())
+    return ["default", *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in pairs), *overrides]
+
+
+class _Template(string.Template):
+    delimiter = "@@"
+
+
+def fill(template: str, **values: object) -> str:
+    """A file of launch/ with each `@@name` replaced. The caller quotes the values."""
+    return _Template((shipped("launch") / template).read_text()).substitute(values)

@@ -1,0 +1,93 @@
+"""Runs a job's workers until they finish, passing on a request to stop and restarting them after a failure."""
+
+import math
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from subprocess import PIPE, Popen, TimeoutExpired
+from tempfile import TemporaryFile
+
+from cubit_jax.progress import say
+
+FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 143
+ORDERLY = {FINISHED, STOPPED, 130}
+LINGER = 10  # Seconds that a failed worker's peers get to exit: one of them may be about to name the cause.
+# Leads the workers' process group, and kills it when the launcher's end of the pipe closes, even by `kill -9`.
+GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"]
+
+Commands = Sequence[Sequence[str]]
+
+
+def supervise(
+    commands: Callable[[], Commands], restarts: int, grace: float, *, relayed: bool = False, resume: bool = False
+) -> int:
+    """Runs `commands()` side by side, up to `restarts + 1` times, and returns the job's exit code.
+
+    If `relayed`, a command is srun or gcloud, with launch/worker.sh around each worker at its far end.
+    If `resume`, workers that someone else stopped are restarted too.
+    """
+    with _caught_signals() as signals:
+        for attempt in range(1, restarts + 2):
+            codes = _attempt(commands, grace, relayed, signals)
+            if set(codes) == {FINISHED}:
+                return FINISHED
+            if REFUSED in codes:
+                return REFUSED
+            if signals or (set(codes) <= ORDERLY and not resume):
+                how = "Stopped" if set(codes) <= ORDERLY else "Stopped, perhaps without saving"
+                say(f"{how}. The next start resumes from the last checkpoint.")
+                return 128 + signals[0] if signals else STOPPED
+            action = f"Restart {attempt} of {restarts}." if attempt <= restarts else "No restarts are left."
+            say(f"The workers ended with codes {sorted(set(codes))}. {action}")
+    return FAILED
+
+
+@contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    caught: list[int] = []
+    previous = {each: signal.signal(each, lambda n, _: caught.append(n)) for each in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield caught
+    finally:
+        for each, handler in previous.items():
+            signal.signal(each, handler)
+
+
+def _attempt(commands: Callable[[], Commands], grace: float, relayed: bool, signals: list[int]) -> list[int]:
+    """The exit codes of one start. Nothing that it started is running when it returns."""
+    with ExitStack() as stack:
+        reports = stack.enter_context(TemporaryFile())
+        # In a group of their own, the workers get a terminal's Ctrl-C only from here.
+        guard = stack.enter_context(Popen(GUARD, stdin=PIPE, process_group=0))
+        stdout = reports if relayed else None
+        children = [Popen(command, stdin=PIPE, stdout=stdout, process_group=guard.pid) for command in commands()]
+
+        def codes() -> list[int]:
+            reported = re.findall(rb"cubit-exit (\d+)\n", os.pread(reports.fileno(), 1 << 20, 0))
+            return [*map(int, reported), *(child.returncode for child in children if child.poll() is not None)]
+
+        deadline, asked = math.inf, False
+        while any(child.poll() is None for child in children) and time.monotonic() < deadline:
+            if signals.count(signal.SIGINT) > 1:
+                break
+            if signals and not asked:
+                asked = True
+                for child in children:
+                    (child.stdin.close if relayed and child.stdin else child.terminate)()
+                say(f"Stopping: the workers have {grace:g} s to save. Ctrl-C twice kills them.")
+            ended = set(codes())
+            if ended or asked:
+                deadline = min(deadline, time.monotonic() + (grace if ended <= ORDERLY else LINGER))
+            time.sleep(0.05)
+        if relayed:  # A killed srun would leave its tasks holding the nodes.
+            for child in children:
+                child.terminate()
+                with suppress(TimeoutExpired):
+                    child.wait(LINGER)
+        os.killpg(guard.pid, signal.SIGKILL)
+        for child in children:
+            stack.enter_context(child).wait()
+        return codes()

@@ -1,0 +1,88 @@
+import json
+import shutil
+import signal
+from dataclasses import replace
+
+import pytest
+
+from cubit_jax.errors import UserError
+from cubit_jax.launchers import tpu
+from cubit_jax.launchers.job import Job
+
+pytestmark = pytest.mark.skipif(not shutil.which("flock"), reason="the VMs' script needs Linux")
+
+JOB = Job(["demo"], "gs://bucket/my run", restarts=1, grace=30)
+SLICE = tpu.Slice("pod", "us-east5-a", None, "python3", "echo 'set up' >> ~/setup.log", None)
+GCLOUD = """
+import json, os, sys
+if sys.argv[4] == "describe":
+    sys.exit(print(open("state").read()) if os.path.exists("state") else "ERROR: NOT_FOUND: no such node")
+json.dump(["gcloud", *sys.argv[1:]], open("ssh", "w"))
+# Renamed, so that nothing here can look for a real slice.
+script = sys.argv[-1].removeprefix("--command=").replace("CUBIT_CLUSTER=", "CUBIT_STAND_IN=")
+fan_out(["bash", "-c", script], lambda i: {"CUBIT_PROCESS_ID": str(i), "HOME": os.path.abspath(f"vm{i}")})
+"""
+
+
+@pytest.fixture
+def launch(rig, fan_out):
+    rig.tool("gcloud", fan_out + GCLOUD)
+    (rig.folder / "state").write_text("READY")
+    for name in ("vm0", "vm1"):
+        (rig.folder / name).mkdir()
+
+    def start(plan, job=JOB, **change):
+        return rig.start(f"tpu.launch({job!r}, tpu.{replace(SLICE, python=rig.python, **change)!r})", plan)
+
+    return start
+
+
+def test_every_vm_is_set_up_and_gets_the_overrides_intact(rig, launch):
+    job = replace(JOB, config=["demo", *rig.AWKWARD])
+    assert launch([[0, 0]], job).wait() == 0
+    assert [record["argv"] for record in rig.records()] == [[*job.config, "--run-dir=gs://bucket/my run"]] * 2
+    assert rig.records()[0]["env"]["CUBIT_STAND_IN"] == "tpu"
+    assert (rig.folder / "vm1/setup.log").read_text() == "set up\n"
+    sent = json.loads((rig.folder / "ssh").read_text())
+    assert sent == tpu.command(job, replace(SLICE, python=rig.python))
+    assert {"--worker=all", "--zone=us-east5-a"} < set(sent)
+
+
+@pytest.mark.parametrize(("plan", "code", "starts"), [([[143, 143], [0, 0]], 0, 2), ([[1, 2]], 2, 1), ([[0, 1]], 1, 2)])
+def test_preemptions_and_failures_are_restarted_but_mistakes_are_not(rig, launch, plan, code, starts):
+    assert launch(plan).wait() == code
+    assert len(rig.records()) == 2 * starts
+
+
+def test_a_frozen_worker_is_killed_before_the_next_start(rig, launch):
+    assert launch([[1, "freeze"], [0, 0]], replace(JOB, grace=1)).wait() == 0
+    assert len(rig.records()) == 4
+    assert rig.workers_gone()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_the_workers_save_when_the_launcher_is_stopped_or_lost(rig, launch, number):
+    launcher = launch([["train", "train"]])
+    rig.started(2)
+    launcher.send_signal(number)
+    rig.until(rig.workers_gone)
+    assert rig.saves() == [[signal.SIGTERM]] * 2
+    assert launcher.wait() in (130, -9)
+
+
+@pytest.mark.parametrize(("state", "recreated"), [("PREEMPTED", True), (None, True), ("REPAIRING", False)])
+def test_only_a_lost_slice_is_recreated(rig, launch, state, recreated):
+    (rig.folder / "state").write_text(state) if state else (rig.folder / "state").unlink()
+    assert launch([[0, 0]], recreate="touch recreated").wait() == 0
+    assert (rig.folder / "recreated").exists() == recreated
+
+
+def test_refusals(rig, launch):
+    with pytest.raises(UserError, match="gs://"):
+        tpu.launch(replace(JOB, run_dir="runs/a"), SLICE)
+    (rig.folder / "state").write_text("PREEMPTED")
+    with pytest.raises(UserError, match="--recreate"):
+        tpu.launch(JOB, SLICE)
+    rig.tool("gcloud", "raise SystemExit('ERROR: log in first')")
+    with pytest.raises(UserError, match="log in first"):
+        tpu.launch(JOB, replace(SLICE, recreate="touch injected"))
