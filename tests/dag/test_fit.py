@@ -1,0 +1,156 @@
+"""The solver and `cubit dag fit`."""
+
+import csv
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from cubit_jax.cli import main
+from cubit_jax.dag import solver
+from cubit_jax.dag.graphs import prune, random_graph, score, simulate
+from cubit_jax.dag.table import edge_matrix, read_edges, read_table
+
+NAMES = ["rain", "sprinkler", "wet", "slip"]
+TRUTH = edge_matrix([("rain", "wet"), ("sprinkler", "wet"), ("wet", "slip")], NAMES)
+DATA = simulate(TRUTH, 500, np.random.default_rng(1)).round(4)
+WEIGHT_ERROR = (2 * 4 * solver.TOLERANCE) ** 0.5  # What the stopping rule leaves, at unit curvature.
+
+
+def text(names=NAMES, data=DATA):
+    return "".join(",".join(map(str, row)) + "\n" for row in [names, *data])
+
+
+@pytest.fixture
+def fit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, *options):
+        (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return main(["dag", "fit", "t.csv", "--out", "e.csv", *options])
+
+    return run
+
+
+def test_the_solver_recovers_a_graph_in_any_common_unit_and_float64_does_not_leak():
+    seen = set()
+    found = solver.fit(DATA, report=lambda *_: seen.add(jnp.zeros(1).dtype.name))
+    assert found.settled and score(found.weights, TRUTH) == (0, 1, 1)
+    assert seen == {"float32"} and found.weights.dtype == np.float64
+    np.testing.assert_allclose(solver.fit(DATA / 1000 + 7).weights, found.weights, atol=WEIGHT_ERROR)
+
+
+def test_the_transformer_finds_the_same_graph_without_the_reference_update(fit, tmp_path, monkeypatch):
+    expected = solver.fit(DATA).weights
+    monkeypatch.setattr(solver, "descend", None)
+    assert fit(text(), "--engine", "transformer") == 0
+    rows = list(csv.DictReader((tmp_path / "e.csv").read_text().splitlines()))
+    assert len(rows) == 3
+    for row in rows:
+        weight = expected[NAMES.index(row["from"]), NAMES.index(row["to"])]
+        assert float(row["weight"]) == pytest.approx(weight, abs=WEIGHT_ERROR)
+
+
+def test_forbidden_edges(fit, tmp_path):
+    (tmp_path / "no.csv").write_text("To;From\nslip;wet\n")
+    assert fit(text(), "--forbid", "rain", "wet", "--forbid-file", "no.csv") == 0
+    edges = set(read_edges(tmp_path / "e.csv"))
+    assert edges and not edges & {("rain", "wet"), ("wet", "slip")}
+
+
+def test_standardizing_removes_each_columns_unit(fit, tmp_path):
+    assert fit(text(), "--standardize") == 0
+    edges = set(read_edges(tmp_path / "e.csv"))
+    assert fit(text(data=DATA * [1, 1024, 1, 1 / 1024]), "--standardize") == 0
+    assert set(read_edges(tmp_path / "e.csv")) == edges
+
+
+def test_names_stay_text(fit, tmp_path):
+    names = ["=1+1", "@a", r"$\nope{$", "-<b>"]
+    assert fit(text(names), "--plot", "g.svg") == 0
+    edges = read_edges(tmp_path / "e.csv")
+    assert {name for edge in edges for name in edge} == {"'=1+1", "'@a", r"$\nope{$", "'-<b>"}
+    assert (edge_matrix(edges, names) == TRUTH).all()
+    assert r"$\nope{$" in (tmp_path / "g.svg").read_text()
+
+
+def test_an_empty_graph_is_written_and_drawn(fit, tmp_path):
+    assert fit(text(), "--l1", "100", "--plot", "g.png") == 0
+    assert (tmp_path / "e.csv").read_text() == "from,to,weight\n" and (tmp_path / "g.png").exists()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff\n" + text().replace("\n", "\r\n\r\n") + ",,,\n",
+        text().replace(",", ";"),
+        text().replace(",", ";").replace(".", ","),
+        text().replace(",", "\t"),
+        text().replace(",", " , ").replace("\n", ",\n"),
+        text(["", *NAMES], [[i, *row] for i, row in enumerate(DATA)]),
+    ],
+    ids=["blank lines", "semicolons", "decimal commas", "tabs", "padding", "row labels"],
+)
+def test_tables_as_people_save_them(content, tmp_path):
+    (tmp_path / "t.csv").write_bytes(content.encode())
+    names, data = read_table(tmp_path / "t.csv", 10)
+    assert names == NAMES and (data == DATA).all()
+
+
+MISTAKES = {
+    "'wet' is constant": [text(data=DATA * [1, 1, 0, 1] + 0.1)],
+    "line 502: column 'sprinkler' is empty": [text() + "1,,3,4\n"],
+    "line 502: column 'slip' is empty": [text() + "1,2,3\n"],
+    "column 'wet' holds 'NaN'": [text() + "1,2,NaN,4\n"],
+    "column 'rain' holds 'yes'": [text() + "yes,2,3,4\n"],
+    "line 502 has 5 cells": [text() + "1,2,3,4,5\n"],
+    "too few rows: 6": [text(data=DATA[:6])],
+    "expected a header": [""],
+    "line 1 holds numbers": [text(DATA[0])],
+    "named 'a'": [text("abac")],
+    "column 2 has no name": [text(["a", "", "b", "c"])],
+    "not UTF-8": [text().encode("utf-16")],
+    "limit is 500": [text([f"x{i}" for i in range(501)])],
+    "limit is 64": [text([f"x{i}" for i in range(65)]), "--engine", "transformer"],
+    "'slip' varies": [text(data=DATA * [1, 1, 1, 1e4])],
+    "'snow', which is not a column": [text(), "--forbid", "snow", "wet"],
+    "would be overwritten": [text(), "--out", "./t.csv"],
+    "folder that exists": [text(), "--out", "absent/e.csv"],
+    "must end in .png": [text(), "--plot", "g.txt"],
+    "must be finite": [text(), "--l1", "nan"],
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named(message, fit, tmp_path, capsys):
+    assert fit(*MISTAKES[message]) != 0
+    assert message in capsys.readouterr().err and not (tmp_path / "e.csv").exists()
+
+
+def test_pruning_leaves_no_cycle_and_spares_a_dag():
+    rng = np.random.default_rng(0)
+    for p in range(2, 20):
+        weights = rng.normal(size=(p, p))
+        assert not np.linalg.matrix_power(prune(weights, 0.1) != 0, p).any()
+        dag = weights * random_graph(p, 2 * p, rng)
+        assert (prune(dag, 0) == dag).all()
+    assert prune(np.array([[0, 1, 0], [0, 0, -3], [2, 0, 0]]), 0).tolist() == [[0, 0, 0], [0, 0, -3], [2, 0, 0]]
+
+
+def test_a_reversed_edge_counts_once():
+    found = edge_matrix([("wet", "rain"), ("wet", "slip"), ("rain", "slip"), ("sprinkler", "slip")], NAMES)
+    assert score(found, TRUTH) == (4, 1 / 4, 1 / 3)
+
+
+def test_building_the_command_line_imports_no_solver():
+    code = "import sys, cubit_jax.cli.dag; sys.exit('jax' in sys.modules or 'cubit_jax.dag' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.slow
+def test_asia_is_recovered(shared):
+    edges = read_edges(shared / "data/networks/asia.csv")
+    truth = edge_matrix(edges, sorted({name for edge in edges for name in edge}))
+    assert score(solver.fit(simulate(truth, 1000, np.random.default_rng(0))).weights, truth).shd == 0
