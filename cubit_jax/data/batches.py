@@ -1,12 +1,14 @@
 """Batches from stores: each a function of the seed and the step alone."""
 
-from collections.abc import Generator, Sequence
+import threading
+from collections.abc import Callable, Generator, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubit_jax.data.files import CLOSED
 from cubit_jax.data.store import Store
 from cubit_jax.data.tokenizer import digest
 
@@ -21,12 +23,16 @@ def seed_of(*values: Any) -> int:
     return int(digest(*values)[:8], 16)
 
 
-@lru_cache(maxsize=256)
-def permutation(length: int, seed: int) -> Any:
-    """Of range(length), computed entry by entry."""
+@lru_cache(maxsize=64)
+def permutation(length: int, seed: int) -> Callable[[int], int]:
+    """Of range(length), in bounded memory."""
+    if length <= 2**16:  # Grain takes 2**16 / length tries for each entry.
+        return np.random.RandomState(seed).permutation(length).item  # The generator whose output NumPy has frozen.
     import grain
 
-    return grain.MapDataset.range(length).shuffle(seed=seed)
+    # At a length of 4**k + 1, Grain repeats one entry and drops another. So shuffle an even length, and skip the spare.
+    order: Any = grain.MapDataset.range(length + length % 2).shuffle(seed=seed)
+    return lambda index: entry if (entry := order[index]) < length else order[length]
 
 
 def windows_taken(weights: Sequence[float], total: int) -> list[int]:
@@ -50,6 +56,7 @@ def store_batches(
     import grain
 
     def batch(step: int) -> Batch:
+        CLOSED.set(closed)
         before, after = windows_taken(weights, step * size), windows_taken(weights, (step + 1) * size)
         slots = [(corpus, index) for corpus in range(len(stores)) for index in range(before[corpus], after[corpus])]
         tokens, orders = np.empty((len(rows), seq_len + 1), np.int32), {}
@@ -59,14 +66,17 @@ def store_batches(
             epoch, index = divmod(index, windows)
             if (corpus, epoch) not in orders:
                 orders[corpus, epoch] = permutation(windows, seed_of(seed, corpus, epoch))
-            start = orders[corpus, epoch][index] * seq_len
+            start = orders[corpus, epoch](index) * seq_len
             out[:] = stores[corpus].training(start, start + seq_len + 1)
         return Batch(tokens, np.empty((len(rows), 0), np.int64))
 
+    closed = threading.Event()
     threads = 2 if all(store.shards[0].file.local for store in stores) else 32
     steps = grain.MapDataset.range(step, 2**62).map(batch)
     iterator = iter(steps.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)))
     try:
-        yield from iterator
+        while True:
+            yield next(iterator)
     finally:
+        closed.set()
         iterator.close()

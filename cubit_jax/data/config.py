@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import yaml
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from cubit_jax.errors import UserError
 from cubit_jax.paths import shipped
@@ -21,14 +21,14 @@ class Reading(Section):
     text_field: str = "text"
     filter: Annotated[str, Field(pattern=r"^[^=<>!]+=[^=]")] | None = None  # FIELD=VALUE[,VALUE...]
     skip_bad: bool = False
-    validation_fraction: float = Field(0.01, ge=0, le=0.25)
+    validation_fraction: float = Field(default=0.01, ge=0, le=0.25)
 
 
 class Source(Reading):
     """One corpus. In a mixture, the keys that it leaves out come from the `data` section."""
 
     path: Paths
-    weight: float = Field(1.0, gt=0)
+    weight: float = Field(default=1.0, gt=0)
 
     @property
     def paths(self) -> list[str]:
@@ -42,21 +42,25 @@ class Source(Reading):
 class DataConfig(Reading):
     path: Paths | Annotated[dict[str, Source], Field(min_length=1)] = "stdlib"
     tokenizer: str = "bytes"
-    seq_len: int = Field(1024, ge=1)
-    batch_size: int = Field(32, ge=1)
+    seq_len: int = Field(default=1024, ge=1)
+    batch_size: int = Field(default=32, ge=1)
     stream: bool = False
-    streams: int = Field(32, ge=1)  # The most logical streams that a streamed corpus is dealt into.
-    validation_tokens: int = Field(2**21, ge=0)
+    streams: int = Field(default=32, ge=1)  # The most logical streams that a streamed corpus is dealt into.
+    validation_tokens: int = Field(default=2**21, ge=0)
 
-    def source(self, **keys: Any) -> Source:
-        return Source(**{key: getattr(self, key) for key in Reading.model_fields} | keys)
+    @field_validator("path")
+    @classmethod
+    def _inherit(cls, path: Any, info: ValidationInfo) -> Any:
+        if not isinstance(path, dict):
+            return path
+        # Sorted, so that batches do not depend on the order in which a file lists the corpora.
+        return {name: Source(**info.data | path[name].model_dump(exclude_unset=True)) for name in sorted(path)}
 
     def sources(self) -> dict[str, Source]:
         """The corpora by name. A lone one takes the name of its validation set."""
-        if not isinstance(self.path, dict):
-            return {"validation": self.source(path=self.path)}
-        # Sorted, so that batches do not depend on the order in which a file lists the corpora.
-        return {name: self.source(**self.path[name].model_dump(exclude_unset=True)) for name in sorted(self.path)}
+        if isinstance(self.path, dict):
+            return self.path
+        return {"validation": Source(path=self.path, **self.model_dump(include=set(Reading.model_fields)))}
 
 
 def named_source(words: Sequence[str], out: str, **options: Any) -> Source:
@@ -66,6 +70,7 @@ def named_source(words: Sequence[str], out: str, **options: Any) -> Source:
     first = words[0]
     if first in presets and (not os.path.exists(first) or os.path.abspath(first) == os.path.abspath(out)):
         keys, words = yaml.safe_load(presets[first].read_text())["data"], words[1:]
+        keys.pop("stream", None)
     given = {"path": list(words) or None, **options}
     try:
         return Source(**keys | {key: value for key, value in given.items() if value is not None})

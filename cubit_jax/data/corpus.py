@@ -47,13 +47,13 @@ class Corpus:
         """These rows of each batch after `step` finished ones. A stream needs every row's cursor from that step."""
         parts, length, size = list(self.parts.values()), self.config.seq_len, self.config.batch_size
         if self.tokens is None:
-            return stream_batches(parts, self.weights, length, size, seed, step, rows, cursors)
+            return stream_batches(parts, self.weights, length, size, int(seed), int(step), rows, cursors)
         if short := [store for store in parts if store.tokens <= length]:
             raise UserError(
                 f"{short[0].label} has {short[0].tokens:,} training tokens, too few for one sequence of {length:,}. "
                 "Add text or lower data.seq_len."
             )
-        return store_batches(parts, self.weights, length, size, seed, step, rows)
+        return store_batches(parts, self.weights, length, size, int(seed), int(step), rows)
 
 
 def open_corpus(config: DataConfig, hosts: int = 1) -> Corpus:
@@ -83,7 +83,7 @@ def open_corpus(config: DataConfig, hosts: int = 1) -> Corpus:
 
 def read_tokens(path: str, tokenizer: Tokenizer, config: DataConfig, limit: int | None = None) -> np.ndarray:
     """The token stream of a whole source or store, in order, or its first `limit` tokens."""
-    source = config.source(path=path)
+    source = Source(path=path, text_field=config.text_field, skip_bad=config.skip_bad)
     store = _existing_store(source)
     if store is None and are_token_files(files := source_files(source)):
         store = open_token_files(path, files, tokenizer, 0)
@@ -137,7 +137,7 @@ def _cached_store(source: Source, files: list[File], tokenizer: Tokenizer, name:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with locked(folder.with_suffix(".lock")):
             say(f"Preparing {source.label} into {folder}.")
-            prepare(source, folder, tokenizer, files=files)
+            prepare(source, folder, tokenizer)
     store = open_store(str(folder))
     assert store is not None
     store.label = source.label

@@ -5,8 +5,9 @@ import os
 import posixpath
 import re
 import sysconfig
-import time
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -15,8 +16,9 @@ import fsspec
 from cubit_jax.errors import UserError
 from cubit_jax.progress import say
 
+PIECE_BYTES = 2**22
 RETRY_WAITS = (0.2, 1, 2, 4, 8, 15, 30, 60)
-STORE_MARKERS = {"store.json", ".preparing"}
+CLOSED = ContextVar[threading.Event]("closed")  # A prefetching thread gives up on the network once this is set.
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 
 
@@ -48,6 +50,23 @@ class File:
             return stream.read(stop - start)
 
 
+@dataclass(frozen=True)
+class Piece:
+    """A text file, an archive, a Parquet row group, or a range of JSON Lines or of a TFDS data set.
+
+    `read(piece, fields, first)` yields (number, record, bytes read) from record `first` on. A record is a dict with
+    those fields, the bytes of a line of JSON, or a bytearray of text. A new format needs only such a function.
+    """
+
+    read: Callable[["Piece", list[str], int], Iterator[tuple[int, Any, int]]]
+    file: File
+    size: int
+    start: int = 0
+    stop: int = 0
+    handle: Any = None
+    expansion: float = 1  # Bytes of text to a byte of the file, roughly.
+
+
 class _Remote(io.RawIOBase):
     """Reads by range. A reply that fails or falls short is asked for again, and is never taken for the end."""
 
@@ -73,7 +92,12 @@ class _Remote(io.RawIOBase):
         return stop - start
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        for wait in (*RETRY_WAITS, None):
+        closed, problem = CLOSED.get(threading.Event()), "no longer needed"
+        for attempt, wait in enumerate((0, *RETRY_WAITS)):
+            if attempt and not closed.is_set():
+                say(f"Reading {self.file.url} failed ({problem}). Trying again in {wait} s.")
+            if closed.wait(wait):
+                break
             try:
                 data = self.file.fs.cat_file(self.file.path, start=start, end=stop)
                 if len(data) == stop - start:
@@ -86,9 +110,6 @@ class _Remote(io.RawIOBase):
                 problem = f"{type(error).__name__}: {error}"
                 if isinstance(error, FileNotFoundError | PermissionError):
                     break
-            if wait is not None:
-                say(f"Reading {self.file.url} failed ({problem}). Trying again in {wait} s.")
-                time.sleep(wait)
         raise Unreachable(f"Cannot read {self.file.url} ({problem}). Run the same command again once it is back.")
 
 
@@ -101,8 +122,8 @@ def locate(url: str) -> tuple[Any, str]:
     if "://" not in url:
         return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(url))
     try:
-        options = {"client_kwargs": {"trust_env": True}} if url.startswith("http") else {}  # Honours proxies.
-        return fsspec.core.url_to_fs(url, **options)
+        web = {"client_kwargs": {"trust_env": True}, "headers": {"Accept-Encoding": "identity"}}  # Ranges need that.
+        return fsspec.core.url_to_fs(url, **web if url.startswith("http") else {})
     except ImportError as error:
         raise UserError(f"Cannot open {url}: {error}. For s3:// and gs://, install cubit-jax[cloud].") from None
     except ValueError as error:
@@ -157,9 +178,8 @@ def _walk(fs: Any, info: dict, seen: set[str], ignore: set[str]) -> Iterator[Fil
 def _ours(entries: list[dict]) -> bool:
     """Whether these are the contents of a token store or a run folder."""
     names = {posixpath.basename(entry["name"].rstrip("/")) for entry in entries}
-    if "tokenizer.json" in names:
-        return bool(names & {"config.yaml", *STORE_MARKERS})
-    return ".preparing" in names or {"config.yaml", "checkpoints"} <= names
+    marks = {".preparing"}, {"store.json", "tokenizer.json"}, {"config.yaml", "tokenizer.json"}
+    return any(mark <= names for mark in marks)
 
 
 def _info(fs: Any, path: str) -> dict:
@@ -178,6 +198,10 @@ def _ask(method: Any, path: str, **options: Any) -> Any:
 
 
 def _file(fs: Any, info: dict) -> File:
+    if info["size"] is None:  # A web page's links come without sizes.
+        info = _info(fs, info["name"]) or info
+    if info.get("mimetype") == "text/html" and ".htm" not in info["name"]:
+        raise UserError(f"{info['name']} is a web page. Give the address of the file itself, or a glob.")
     if info["size"] is None:
         raise UserError(f"The server gives no size for {info['name']}, so a cut could go unseen. Download it first.")
     keys = "mtime", "ETag", "etag", "blob_id", "Last-Modified"

@@ -19,8 +19,8 @@ from filelock import FileLock, Timeout
 
 from cubit_jax.data import split
 from cubit_jax.data.config import Source
-from cubit_jax.data.files import File
-from cubit_jax.data.sources import Document, Piece, Skips, bundles, documents, nothing_in, source_files, split_files
+from cubit_jax.data.files import File, Piece
+from cubit_jax.data.sources import Document, Skips, bundles, documents, nothing_in, source_files, split_files
 from cubit_jax.data.store import VERSION, are_token_files, checksums, open_store, read_manifest, sha
 from cubit_jax.data.tokenizer import Tokenizer, digest
 from cubit_jax.errors import UserError
@@ -29,7 +29,8 @@ from cubit_jax.progress import progress, say
 JOB_BYTES = 2**25  # The least source that a host takes at a time, and the most tokens in a shard of it.
 BUNDLE_BYTES = 2**20
 FEW_DOCUMENTS = 10**6
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 def ahead(function: Callable[[T], U], items: Iterable[T], threads: int, depth: int) -> Generator[U, None, None]:
@@ -123,9 +124,9 @@ class Job:
                 for bundle, tokens, index in encoded:
                     shard.write(tokens.data)
                     indices.append(index)
-                    for piece, document in bundle:
+                    for _, document in bundle:
                         skips.keep(document)
-                        record = document.record + 1
+                    piece, record = bundle[-1][0], document.record + 1
                     report(int(before[piece]) + document.done)
                     if shard.tell() >= limit * tokens.itemsize:
                         last = False
@@ -144,20 +145,14 @@ class Job:
 
 
 def prepare(
-    source: Source,
-    out: str | Path,
-    tokenizer: Tokenizer,
-    workers: int | None = None,
-    host: int = 0,
-    hosts: int = 1,
-    files: list[File] | None = None,
+    source: Source, out: str | Path, tokenizer: Tokenizer, workers: int | None = None, host: int = 0, hosts: int = 1
 ) -> dict | None:
     """Does this host's share. Returns the store's manifest, or None while other hosts have work left."""
     if not 0 <= host < hosts or (workers is not None and workers < 1):
         raise UserError("--host counts from 0 and must be below --hosts, and --workers must be at least 1.")
     if "://" in str(out):
         raise UserError(f"A store is written to a disk. Prepare it there, then copy the folder to {out} to train from.")
-    if any(read_manifest(path) for path in source.paths) or are_token_files(files := files or source_files(source)):
+    if any(read_manifest(path) for path in source.paths) or are_token_files(files := source_files(source)):
         raise UserError(f"{source.label} is tokenized already. Train on it as it is, with data.path.")
     out, key = Path(out).expanduser(), identity(source, files, tokenizer)
     if manifest := _finished(out, key):

@@ -9,13 +9,13 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, count
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+from cubit_jax.data import tfds
 from cubit_jax.data.config import Source
-from cubit_jax.data.files import File, Unreachable, list_files
+from cubit_jax.data.files import PIECE_BYTES, File, Piece, Unreachable, list_files
 from cubit_jax.errors import UserError
 from cubit_jax.progress import say
 
@@ -25,33 +25,12 @@ else:
     from backports import zstd
 
 MAX_DOCUMENT = 128 * 2**20
-PIECE_BYTES = 2**22
 TOO_LONG = f"it is over the limit of {MAX_DOCUMENT >> 20} MiB for one document; split it"
 ARCHIVES: dict[str, Any] = {"gz": gzip, "zst": zstd, "zstd": zstd, "xz": lzma, "bz2": bz2}
 JSON_LINES = re.compile(r"\.(jsonl?|ndjson|jsonlines)(\.(gz|zstd?|xz|bz2))?$")
+RECORDS = re.compile(r"\.(parquet$|bin$|jsonl|ndjson|json\.)")
 PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.\w+)?|_success|dataset_infos?\.json")
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A text file, an archive, a Parquet row group, or a range of JSON Lines or of a TFDS data set.
-
-    `read(piece, source, first)` yields (number, record, bytes read) from record `first` on. A record is a mapping,
-    a line of JSON, or the text itself.
-    """
-
-    read: Callable[["Piece", Source, int], Iterator[tuple[int, Any, int]]]
-    file: File
-    size: int
-    start: int = 0
-    stop: int = 0
-    handle: Any = None
-
-    @property
-    def expansion(self) -> float:
-        """Bytes of text to a byte of the file, roughly."""
-        return 3 if _archive(self.file) else 1.7 if self.read is _read_parquet else 1
 
 
 class Document(NamedTuple):
@@ -71,10 +50,10 @@ def source_files(source: Source) -> list[File]:
     """Each file once, without the paperwork that lies beside a data set's records."""
     files: dict[str, File] = {}
     for path in source.paths:
-        found = _tfds().list_files(path) if path.startswith("tfds://") else list_files(path)
-        if any(
-            file.name.endswith((".parquet", ".bin")) or ".jsonl" in file.name or ".json." in file.name for file in found
-        ):
+        found = tfds.shards(path) if path.startswith("tfds://") else list_files(path)
+        if any(tfds.SHARD.search(file.path) for file in found):
+            found = tfds.one_split(found)
+        if any(RECORDS.search(file.name) for file in found):
             found = [file for file in found if not PAPERWORK.fullmatch(file.name)]
         files |= {file.url: file for file in found}
     if not files:
@@ -83,28 +62,18 @@ def source_files(source: Source) -> list[File]:
 
 
 def split_files(files: list[File]) -> list[Piece]:
-    if any(file.name == "features.json" for file in files) and any(TFDS_SHARD.search(file.name) for file in files):
-        return _tfds().split_files(files)
     with ThreadPoolExecutor(16) as pool:  # Remote footers are slow one by one.
         parquet = [file for file in files if file.name.endswith((".parquet", ".pq"))]
         groups = dict(zip(parquet, pool.map(_row_groups, parquet), strict=True))
     return [piece for file in files for piece in (groups[file] if file in groups else _split(file))]
 
 
-TFDS_SHARD = re.compile(r"\.(array_record|tfrecord|riegeli|parquet)-\d+-of-\d+$")
-
-
-def _tfds() -> Any:
-    from cubit_jax.data import tfds
-
-    return tfds
-
-
 def _split(file: File) -> list[Piece]:
-    if not JSON_LINES.search(file.name):
-        return [Piece(_read_text, file, file.size)]
-    if _archive(file):
-        return [Piece(_read_lines, file, file.size, 0, sys.maxsize)]
+    if tfds.SHARD.search(file.path):
+        return tfds.pieces(file)
+    read = _read_lines if JSON_LINES.search(file.name) else _read_text
+    if _archive(file) or read is _read_text:
+        return [Piece(read, file, file.size, stop=sys.maxsize, expansion=3 if _archive(file) else 1)]
     ranges = [(start, min(start + PIECE_BYTES, file.size)) for start in range(0, file.size, PIECE_BYTES)]
     return [Piece(_read_lines, file, stop - start, start, stop) for start, stop in ranges]
 
@@ -114,10 +83,12 @@ def _archive(file: File) -> Any:
 
 
 def _unpacked(file: File, raw: BinaryIO) -> BinaryIO:
+    if _archive(file) and not file.size:
+        raise EOFError("it is empty")
     return archive.open(raw) if (archive := _archive(file)) else raw
 
 
-def _read_text(piece: Piece, source: Source, first: int) -> Iterator[tuple[int, Any, int]]:
+def _read_text(piece: Piece, fields: list[str], first: int) -> Iterator[tuple[int, Any, int]]:
     with piece.file.open() as raw:
         stream, data = _unpacked(piece.file, raw), bytearray()
         while len(data) <= MAX_DOCUMENT and (block := stream.read(2**20)):
@@ -126,7 +97,7 @@ def _read_text(piece: Piece, source: Source, first: int) -> Iterator[tuple[int, 
         yield 0, data, piece.size
 
 
-def _read_lines(piece: Piece, source: Source, first: int) -> Iterator[tuple[int, Any, int]]:
+def _read_lines(piece: Piece, fields: list[str], first: int) -> Iterator[tuple[int, Any, int]]:
     """The lines that begin within the piece."""
     with piece.file.open() as raw:
         stream, position = _unpacked(piece.file, raw), piece.start
@@ -163,20 +134,17 @@ def _row_groups(file: File) -> list[Piece]:
     scale = file.size / max(sum(group.total_byte_size for group in groups), 1)
     rows = list(accumulate((group.num_rows for group in groups), initial=0))
     sizes = [int(group.total_byte_size * scale) + 1 for group in groups]
-    return [Piece(_read_parquet, file, size, rows[index], rows[index + 1], index) for index, size in enumerate(sizes)]
+    return [Piece(_read_parquet, file, size, rows[i], rows[i + 1], i, expansion=1.7) for i, size in enumerate(sizes)]
 
 
-def _read_parquet(piece: Piece, source: Source, first: int) -> Iterator[tuple[int, Any, int]]:
+def _read_parquet(piece: Piece, fields: list[str], first: int) -> Iterator[tuple[int, Any, int]]:
     import pyarrow.parquet as pq
 
     with piece.file.open(buffer=1) as stream:
         table = pq.ParquetFile(
             stream, metadata=_footer(piece.file), buffer_size=2**22, pre_buffer=False, page_checksum_verification=True
         )
-        names, fields = (
-            table.schema_arrow.names,
-            {source.text_field, (source.filter or source.text_field).split("=")[0].strip()},
-        )
+        names = table.schema_arrow.names
         columns = {field if field in names else field.split(".")[0] for field in fields}
         wanted = sorted(columns) if columns <= set(names) else None  # With every column, the error can list them.
         batches = table.iter_batches(64, [piece.handle], wanted, use_threads=False)
@@ -187,9 +155,12 @@ def _read_parquet(piece: Piece, source: Source, first: int) -> Iterator[tuple[in
 
 def documents(piece: Piece, source: Source, first: int = 0) -> Iterator[Document]:
     """The documents of a piece from record `first` on, without empty ones and those that the filter drops."""
-    number = first - 1
+    number, kept = first - 1, False
+    fields = [source.text_field, source.filter.partition("=")[0].strip()] if source.filter else [source.text_field]
     try:
-        for number, record, done in piece.read(piece, source, first):
+        for number, record, done in piece.read(piece, fields, first):
+            if number == first + 100_000 and source.filter and not kept:
+                say(f"None of 100,000 records in {piece.file.url} has {source.filter}. Is it spelled right?")
             try:
                 text = _text(record, source).removeprefix("\ufeff")
                 text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
@@ -199,6 +170,7 @@ def documents(piece: Piece, source: Source, first: int = 0) -> Iterator[Document
                 yield Document(number, done, problem=_complain(piece, source, number, error))
                 continue
             if text and not text.isspace():
+                kept = True
                 yield Document(number, done, text, int.from_bytes(hashlib.sha256(data).digest()[:8]) >> 1, len(data))
     except (UserError, MemoryError):
         raise

@@ -28,7 +28,7 @@ def held_out(keys: np.ndarray, sizes: np.ndarray, fraction: float) -> np.ndarray
             break
         if held + weights[index] <= total / 2:
             mask[index] = True
-            held += weights[index]
+            held += int(weights[index])
     return mask[inverse]
 
 
@@ -41,4 +41,4 @@ def shares(lengths: np.ndarray, limit: int) -> np.ndarray:
 def join(documents: Sequence[np.ndarray], eot: int, dtype: np.dtype | type = np.int32) -> np.ndarray:
     """The token stream: each document after an end-of-text token."""
     parts = [part for document in documents for part in (np.array([eot]), document)]
-    return np.concatenate(parts or [[]], dtype=dtype, casting="unsafe")
+    return np.concatenate(parts or [np.empty(0)], dtype=dtype, casting="unsafe")

@@ -76,11 +76,11 @@ class Store:
     def read(self, start: int, stop: int) -> np.ndarray:
         """Tokens of both splits, in the order of the source."""
         parts = [self.shards[index].read(low, high) for index, low, high in _spans(self.edges, start, stop)]
-        tokens = np.concatenate(parts or [[]], dtype=np.int32, casting="unsafe")
+        tokens = np.concatenate(parts or [np.empty(0)], dtype=np.int32, casting="unsafe")
         if parts and self.shards[0].sums is None and tokens.view(np.uint32).max() >= self.tokenizer.vocab_size:
             raise UserError(
                 f"{self.label} holds the token {tokens.view(np.uint32).max()}, but the tokenizer has only "
-                f"{self.tokenizer.vocab_size}. Set data.tokenizer to the one that made it, such as openai-community/gpt2."
+                f"{self.tokenizer.vocab_size}. Set data.tokenizer to the one that made it."
             )
         return tokens
 
@@ -117,8 +117,11 @@ def sha(data: bytes) -> str:
 
 def read_manifest(folder: str) -> dict | None:
     """The store.json of a finished store, or None if the path is no store."""
-    file = None if folder == "stdlib" or folder.startswith("tfds://") else find(f"{folder.rstrip('/')}/store.json")
-    if file is None:
+    if (
+        folder == "stdlib"
+        or re.search(r"^tfds://|://.*\?", folder)
+        or not (file := find(f"{folder.rstrip('/')}/store.json"))
+    ):
         return None
     try:
         manifest = json.loads(file.read(0, file.size))

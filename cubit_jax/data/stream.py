@@ -4,10 +4,10 @@ The pieces of a corpus are dealt into logical streams. Each stream fills a band 
 of the text, so a host runs only the streams whose bands meet its rows, and all streams end an epoch together.
 """
 
+import threading
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from itertools import count
 
 import numpy as np
@@ -15,8 +15,9 @@ import numpy as np
 from cubit_jax.data import split
 from cubit_jax.data.batches import Batch, permutation, seed_of
 from cubit_jax.data.config import Source
+from cubit_jax.data.files import CLOSED, Piece
 from cubit_jax.data.prepare import ahead
-from cubit_jax.data.sources import Document, Piece, Skips, bundles, documents, nothing_in
+from cubit_jax.data.sources import Document, Skips, bundles, documents, nothing_in
 from cubit_jax.data.tokenizer import Tokenizer, digest
 from cubit_jax.errors import UserError
 from cubit_jax.progress import say
@@ -101,7 +102,7 @@ class Stream:
             order = permutation(len(share), seed_of(self.seed, epoch))
             idle += 1
             for document in filter(
-                corpus.trains_on, documents(corpus.pieces[share[order[index]]], corpus.source, record)
+                corpus.trains_on, documents(corpus.pieces[share[order(index)]], corpus.source, record)
             ):
                 idle = 0
                 yield [borrowed, turn, document.record], document.text
@@ -171,10 +172,15 @@ def stream_batches(
         list(pool.map(fill, streams))
         return Batch(tokens, (meets[:, :, None] * state).reshape(len(rows), state.size))
 
+    closed = threading.Event()
+    pool, batches = ThreadPoolExecutor(16, initializer=CLOSED.set, initargs=(closed,)), ahead(batch, count(step), 1, 8)
     try:
-        with ThreadPoolExecutor(16) as pool, closing(ahead(batch, count(step), 1, 8)) as batches:
-            yield from batches
+        while True:
+            yield next(batches)
     finally:
+        closed.set()
+        batches.close()
+        pool.shutdown()
         for stream in streams.values():
             stream.reader.close()
         for corpus in corpora:

@@ -85,8 +85,9 @@ class Tokenizer:
 
     def save(self, folder: epath.PathLike) -> None:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self._end}
-        (epath.Path(folder) / "tokenizer_config.json").write_text(json.dumps(settings))
-        (epath.Path(folder) / "tokenizer.json").write_bytes(self._inner.to_str().encode())
+        (folder := epath.Path(folder)).mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        (folder / "tokenizer.json").write_bytes(self._inner.to_str().encode())
 
 
 def digest(*values: Any) -> str:
