@@ -1,3 +1,16 @@
 """Pretraining for Cubit, a language model whose token mixer is kernel ridge regression."""
 
+from os import PathLike
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cubit_jax.train.weights import Trained
+
 __version__ = "0.1.0"
+
+
+def load(path: str | PathLike[str], step: int | None = None) -> "Trained":
+    """The model, tokenizer and config of a run folder or an export."""
+    from cubit_jax.train import weights  # Here, so that importing the package does not import JAX.
+
+    return weights.load(path, step)

@@ -1,5 +1,6 @@
 """Perplexity by length. Every length scores the same targets, so that the figures can be compared."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -10,13 +11,16 @@ import numpy as np
 
 from cubit_jax.data import read_tokens
 from cubit_jax.errors import UserError
+from cubit_jax.evaluate.results import keep
 from cubit_jax.progress import progress
 from cubit_jax.train.cluster import is_leader
+from cubit_jax.train.files import resolve
 from cubit_jax.train.run import Run
 from cubit_jax.train.scoring import score
 from cubit_jax.train.weights import Trained
 
 LONGEST = 1 << 20
+BLOCKS = 32  # Neighbouring losses are correlated, so the standard error is taken over this many runs of targets.
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Perplexity:
     bits_per_byte: float | None
     tokens: int
     mean_context: float  # Tokens that a target could really see.
+    standard_error: float | None  # Of the loss.
+    by_position: list[dict[str, float]]  # The loss and tokens of the window's targets `first` to `last`, from 1.
 
 
 def read_stream(trained: Trained, run: str | PathLike[str], data: str | None, max_tokens: int | None) -> np.ndarray:
@@ -35,7 +41,8 @@ def read_stream(trained: Trained, run: str | PathLike[str], data: str | None, ma
     if data is not None:
         stream = read_tokens(data, trained.tokenizer, trained.config.data, limit)
     else:
-        stream = np.concatenate([np.zeros(0, np.uint16), *Run.open(run).validation().values()])
+        held_out = Run.open(run).validation() if (resolve(run) / "run.json").exists() else {}
+        stream = np.concatenate([np.zeros(0, np.uint16), *held_out.values()])
     if len(stream) < 2:
         raise UserError(f"{data} has no text" if data else f"{run} has no validation documents: give --data")
     return stream[:limit]
@@ -54,22 +61,59 @@ def perplexities(
     return [_at_length(trained, stream, length, span, last, batch_size) for length in lengths]
 
 
+def keep_perplexities(
+    run: str | PathLike[str],
+    trained: Trained,
+    data: str | None,
+    stream: np.ndarray,
+    last: int | None,
+    results: Sequence[Perplexity],
+) -> None:
+    lengths = sorted(result.length for result in results)
+    scored = {
+        "stream": hashlib.sha256(stream.astype("<i4").data).hexdigest(),
+        "tokenizer": trained.tokenizer.fingerprint,
+        "last": last,
+        "span": lengths[-1],
+    }
+    content = {"data": data or "validation", **scored, "results": [vars(result) for result in results]}
+    keep(run, "perplexity", trained.step, [scored, lengths], content)
+
+
 def _at_length(
     trained: Trained, stream: np.ndarray, length: int, span: int, last: int | None, batch_size: int | None
 ) -> Perplexity:
     eot, sizes = trained.tokenizer.eot, trained.tokenizer.byte_lengths()
     starts = np.arange(span, len(stream), span) - length if last else np.arange(0, len(stream) - 1, length)
     offsets, scored = np.arange(length), slice(-(last or length), None)
-    nats, tokens, size, context, done = 0.0, 0, 0, 0, 0
+    total = len(starts) * last if last else len(stream) - 1
+    octaves = np.frexp(offsets)[1]  # Positions 1, 2, 3-4, 5-8, ...
+    by_block, by_octave = np.zeros((2, min(BLOCKS, total))), np.zeros((2, octaves[-1] + 1))
+    size, context, done = 0, 0, 0
     with progress(f"length {length}: window", len(starts)) if is_leader() else nullcontext(lambda _: None) as update:
         for losses in score(trained.model, trained.mesh, eot, stream, starts, length, last, batch_size):
             inputs = starts[done : done + len(losses), None] + offsets
             real = (inputs + 1 < len(stream))[:, scored]
             begins = (stream.take(inputs, mode="clip") == eot) & trained.config.model.mask_documents
             seen = offsets + 1 - np.maximum.accumulate(begins * offsets, axis=1)
-            nats, tokens = nats + float(losses.sum(dtype=np.float64)), tokens + int(real.sum())
+            _tally(by_octave, np.broadcast_to(octaves[scored], real.shape)[real], losses[real])
+            order = done * (last or length) + np.flatnonzero(real)
+            _tally(by_block, order * by_block.shape[1] // total, losses[real])
             size += int(sizes[stream[inputs[:, scored][real] + 1]].sum())
             context += int(seen[:, scored][real].sum())
             update(done := done + len(losses))
-    bits = nats / math.log(2) / size if size else None
-    return Perplexity(length, nats / tokens, float(np.exp(nats / tokens)), bits, tokens, context / tokens)
+    nats, counts = by_block
+    first, final = 1 + length - (last or length), min(length, len(stream) - 1)
+    loss = float(nats.sum() / total)
+    error = float(np.std(nats - loss * counts, ddof=1) * len(nats) ** 0.5 / total) if total > 1 else None
+    by_position = [
+        {"first": max(2**i // 2 + 1, first), "last": min(2**i, final), "loss": x / n, "tokens": int(n)}
+        for i, (x, n) in enumerate(by_octave.T.tolist())
+        if n
+    ]
+    bits = loss * total / math.log(2) / size if size else None
+    return Perplexity(length, loss, float(np.exp(loss)), bits, total, context / total, error, by_position)
+
+
+def _tally(sums_and_counts: np.ndarray, bins: np.ndarray, losses: np.ndarray) -> None:
+    sums_and_counts += [np.bincount(bins, weights, sums_and_counts.shape[1]) for weights in (losses, None)]

@@ -1,5 +1,6 @@
-"""Opens a trained model."""
+"""Opens a trained model, from a run folder or an export."""
 
+import os
 from os import PathLike
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from cubit_jax.config import Config, MeshConfig
 from cubit_jax.data import Tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel
-from cubit_jax.train import checkpoint
+from cubit_jax.train import checkpoint, exports
+from cubit_jax.train.files import resolve
 from cubit_jax.train.mesh import make_mesh, place
 from cubit_jax.train.run import Run
 from cubit_jax.train.step import compute_dtype
@@ -34,15 +36,33 @@ def _mesh_for_reading(config: Config) -> Mesh:
 
 
 def load(path: str | PathLike[str], step: int | None = None, mesh: Mesh | None = None) -> Trained:
-    """The weights of a run's checkpoint at `step`, by default its latest, sharded over `mesh`."""
-    run = Run.open(path)
-    mesh = mesh or _mesh_for_reading(run.config)
-    model = LanguageModel.abstract(run.config.model, compute_dtype(run.config))
+    """The weights of an export, or of a run's checkpoint at `step` (by default its latest), sharded over `mesh`."""
+    folder = resolve(path)
+    exported = None if (folder / "run.json").exists() else exports.description(folder)
+    if not exported and (folder / "config.json").exists() and not (folder / "run.json").exists():
+        raise UserError(f"{folder} is neither a run folder nor an export. `cubit import` reads a Hugging Face model")
+    config = exports.read_config(exported) if exported else Run.open(folder).config
+    mesh = mesh or _mesh_for_reading(config)
+    model = LanguageModel.abstract(config.model, compute_dtype(config))
     shapes = {"params": place(model.params(), mesh)}
+    if step is not None and step not in (steps := [exported["step"]] if exported else checkpoint.saved_steps(folder)):
+        raise UserError(f"{folder} has no checkpoint at step {step}; it has {steps}")
+    if exported:
+        params, tokenizer = exports.read(folder, exported, shapes["params"])
+        return Trained(model.with_params(params), tokenizer, config, mesh, exported["step"])
     if step is None:
-        step, parts, _ = checkpoint.read_latest(run.folder, shapes)
-    elif step in (steps := checkpoint.saved_steps(run.folder)):
-        parts, _ = checkpoint.read(run.folder, step, shapes)
+        step, parts, _ = checkpoint.read_latest(folder, shapes)
     else:
-        raise UserError(f"{run.folder} has no checkpoint at step {step}; it has {steps}")
-    return Trained(model.with_params(parts["params"]), run.tokenizer(), run.config, mesh, step)
+        parts, _ = checkpoint.read(folder, step, shapes)
+    return Trained(model.with_params(parts["params"]), Run.open(folder).tokenizer(), config, mesh, step)
+
+
+def export(path: str | PathLike[str], out: str | PathLike[str], step: int | None = None) -> Trained:
+    """Write the weights at `path` to the folder `out`, which is new, empty or an earlier export."""
+    folder = resolve(out)
+    exports.check_free(folder)
+    if os.path.realpath(folder) == os.path.realpath(resolve(path)):
+        raise UserError(f"{folder} is the model being read. Choose another --out")
+    trained = load(path, step)
+    exports.write(folder, trained.model.params(), trained.config, trained.tokenizer, trained.step)
+    return trained

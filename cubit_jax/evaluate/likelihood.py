@@ -1,0 +1,101 @@
+"""Log-likelihoods of continuations: batched by length, with one compiled program for each power of two."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from cubit_jax.model.prefixes import Trees, score_trees
+from cubit_jax.ops.partition import on_cpu
+from cubit_jax.progress import progress
+from cubit_jax.train.mesh import row_sharding, row_shards
+from cubit_jax.train.weights import Trained
+
+SHORTEST = 64
+
+
+class _Window(NamedTuple):
+    context: tuple[int, ...]
+    targets: tuple[int, ...]
+    request: int
+
+
+class _Tree:
+    """Windows of at most `length` inputs, merged where they begin alike."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.nodes: dict[tuple[int, int], int] = {}  # (parent, token) to node
+        self.columns: list[tuple[int, int, int]] = []  # A node's token, position and owner.
+        self.paths: list[list[int]] = []
+        self.targets: list[tuple[int, int, int]] = []  # A target's node, token and request.
+
+    def add(self, window: _Window) -> None:
+        path, node = [], -1
+        for position, token in enumerate((window.context + window.targets)[:-1]):
+            path.append(node := self.nodes.setdefault((node, token), len(self.nodes)))
+            if node == len(self.columns):
+                self.columns.append((token, position, len(self.paths)))
+        self.paths.append(path + [0] * (self.length - len(path)))
+        scored = zip(path[-len(window.targets) :], window.targets, strict=True)
+        self.targets += [(node, token, window.request) for node, token in scored]
+
+
+def _trees(windows: list[_Window], budget: int) -> Iterator[_Tree]:
+    """Longest first, with the windows of one context together. A tree is closed once it has `budget` nodes."""
+    lengths: dict[tuple[int, ...], int] = {}
+    for context, targets, _ in windows:
+        lengths[context] = max(lengths.get(context, SHORTEST), 2 ** (len(context) + len(targets) - 2).bit_length())
+    tree = None
+    for context, alike in groupby(sorted(windows, key=lambda w: (-lengths[w.context], w)), lambda w: w.context):
+        tree = tree or _Tree(lengths[context])
+        for window in alike:
+            tree.add(window)
+        if len(tree.nodes) >= budget or len(tree.paths) * tree.length >= 4 * budget:
+            yield tree
+            tree = None
+    yield from [tree] if tree else []
+
+
+def _stack(tables: Sequence[Sequence[Sequence[int]]], multiple: int) -> np.ndarray:
+    """Tables of unequal height as one array, padded with -1 to a `multiple` of tables."""
+    out = np.full((len(tables) + -len(tables) % multiple, max(map(len, tables)), len(tables[0][0])), -1, np.int32)
+    for row, table in zip(out, tables, strict=False):
+        row[: len(table)] = table
+    return out
+
+
+def log_likelihoods(
+    trained: Trained, requests: Sequence[tuple[Sequence[int], Sequence[int]]], longest: int
+) -> list[tuple[float, bool]]:
+    """For each (context, continuation): the continuation's log-probability, and whether greedy decoding gives it.
+
+    The model reads at most `longest` tokens: a context loses its start, and a continuation is scored in parts.
+    """
+    windows = []
+    for i, (context, continuation) in enumerate(requests):
+        tokens = (*(context or [trained.tokenizer.eot]), *continuation)
+        for first in range(len(tokens) - len(continuation), len(tokens), longest):
+            end = min(first + longest, len(tokens))
+            windows.append(_Window(tokens[max(end - longest - 1, 0) : first], tokens[first:end], i))
+    sums, misses = np.zeros(len(requests)), np.zeros(len(requests), int)
+    shards, done = row_shards(trained.mesh), 0
+    score = jax.jit(score_trees, out_shardings=NamedSharding(trained.mesh, P()))
+    with progress("scoring", len(windows)) as update, jax.set_mesh(trained.mesh):
+        for _, group in groupby(_trees(windows, 1024 if on_cpu() else 8192), lambda tree: tree.length):
+            tables = zip(*((tree.columns, tree.paths, tree.targets) for tree in group), strict=True)
+            stacks = [np.split(x, len(x) // shards) for x in (_stack(table, shards) for table in tables)]
+            for columns, paths, targets in zip(*stacks, strict=True):
+                scored, wanted, owners = np.moveaxis(targets, 2, 0)
+                batch = [x.clip(0) for x in (*np.moveaxis(columns, 2, 0), paths, scored, wanted)]
+                values, greedy = jax.device_get(
+                    score(trained.model, Trees(*jax.device_put(batch, row_sharding(trained.mesh))))
+                )
+                np.add.at(sums, owners[owners >= 0], values[owners >= 0])
+                np.add.at(misses, owners[owners >= 0], ~greedy[owners >= 0])
+                update(done := done + int((paths[..., 0] >= 0).sum()))
+    return list(zip(sums.tolist(), (misses == 0).tolist(), strict=True))
