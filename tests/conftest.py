@@ -13,7 +13,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
+    """Keeps tests out of the user's cache, and lets them share compiled programs."""
     os.environ["CUBIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    jax.config.update("jax_compilation_cache_dir", os.environ["CUBIT_CACHE"] + "/xla")
 
 
 @pytest.fixture

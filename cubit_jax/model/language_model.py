@@ -20,7 +20,13 @@ from cubit_jax.ops.partition import shard_tokens
 Ids = Int[Array, "batch time"]
 Params = dict[str, Any]
 
-_POLICIES = {"keep_sweeps": jax.checkpoint_policies.save_only_these_names(ops.SAVED), "full": None}
+_policies = jax.checkpoint_policies
+_SWEEPS = _policies.save_only_these_names(ops.SAVED)
+_POLICIES = {
+    "keep_products": _policies.save_from_both_policies(_policies.dots_with_no_batch_dims_saveable, _SWEEPS),
+    "keep_sweeps": _SWEEPS,
+    "full": None,
+}
 
 
 class Block(nnx.Module):

@@ -16,6 +16,7 @@ Hidden = Float[Array, "batch time width"]
 Table = Float[Array, "vocab width"]
 Targets = Int[Array, "batch time"]
 
+CHUNK = {"cpu": 512, "accelerator": 4096}  # Tokens whose logits exist at once.
 _ALIGN = 64  # Matrix units want the vocabulary in multiples of this.
 
 
@@ -33,7 +34,7 @@ def cross_entropy(hidden: Hidden, table: Table, targets: Targets) -> Float[Array
 
 def _chunks(hidden: Array, targets: Array) -> tuple[Array, Array]:
     tokens = targets.size
-    count = math.ceil(tokens / (512 if on_cpu() else 4096))
+    count = math.ceil(tokens / CHUNK["cpu" if on_cpu() else "accelerator"])
     padding = 0, -tokens % count
     hidden = jnp.pad(hidden.reshape(tokens, -1), (padding, (0, 0)))
     targets = jnp.pad(targets.ravel(), padding, constant_values=-1)

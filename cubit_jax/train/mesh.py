@@ -7,12 +7,13 @@ tensor   splits heads and the MLP's width.
 """
 
 import math
+from dataclasses import fields
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from cubit_jax.config import Config
@@ -118,3 +119,10 @@ def make_mesh(config: Config, devices: Any = None) -> Mesh:
     slices = np.reshape(devices, (islands, -1)).tolist()
     parts = [mesh_utils.create_device_mesh(inner, part, allow_split_physical_axes=True) for part in slices]
     return Mesh(np.concatenate(parts), AXES)
+
+
+def imagined_mesh(config: Config, devices: int, islands: int, platform: str, kind: str) -> AbstractMesh:
+    """A mesh of devices that are not here, to trace and lower for."""
+    device = AbstractDevice(*(kind, 1, platform)[: len(fields(AbstractDevice))])  # Older JAX has no platform.
+    shape = mesh_shape(config, devices, islands)
+    return AbstractMesh(shape, AXES, (AxisType.Auto,) * len(AXES), abstract_device=device)

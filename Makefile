@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-slow lint install
+
+demo: install
+	$(BIN)/cubit train demo --run-dir runs/demo
+	$(BIN)/cubit eval runs/demo --lengths 64,256,1024
+
+test: install
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-slow: install
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(VENV)/installed
+
+$(VENV)/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,148 @@
+"""Training and resuming, in this process, on its eight devices."""
+
+import json
+import shutil
+import signal
+
+import jax
+import numpy as np
+import pytest
+from etils import epath
+
+from cubit_jax.errors import UserError
+from cubit_jax.train import checkpoint, lease, weights
+from cubit_jax.train.loop import train
+from cubit_jax.train.mesh import make_mesh, place
+from cubit_jax.train.report import Report
+from cubit_jax.train.step import Trainer
+
+SHORT = "train.steps=12", "checkpoint.every=4", "checkpoint.keep=2", "checkpoint.milestones=3"
+
+
+@pytest.fixture(scope="module")
+def finished(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    assert train(tiny(*SHORT), folder) == (12, 0)
+    return folder
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "moved")
+
+
+def arrays(folder, **options):
+    return jax.device_get(weights.load(folder, **options).model.params())
+
+
+def test_a_run_learns_and_logs(finished, logged):
+    steps, losses = zip(*logged(finished), strict=True)
+    assert steps == tuple(range(1, 13)) and losses[-1] < losses[0] - 0.5
+    line = json.loads((finished / "metrics.jsonl").read_text().splitlines()[0])
+    health = {"u_max", "scale_max", "ridge_max", "lrr_min", "lrr_max"}
+    assert {"tokens_per_second", "grad_norm", "learning_rate", "mfu", *health} <= set(line)
+    assert logged(finished, "learning_rate")[-1][1] == pytest.approx(3e-4)
+    assert [step for step, _ in logged(finished, "validation_loss")] == [12]
+    assert checkpoint.saved_steps(finished) == [3, 6, 9, 12]
+    assert b"validation_loss" in next(finished.glob("tensorboard/*")).read_bytes()
+
+
+@pytest.mark.parametrize("damage", ["flipped", "missing"])
+def test_a_damaged_checkpoint_is_set_aside(tiny, run, finished, logged, capsys, damage):
+    victim = max(run.glob("checkpoints/12/params/**/d/*"), key=lambda path: path.stat().st_size)
+    if damage == "flipped":
+        content = np.fromfile(victim, np.uint8)
+        content[len(content) // 2 :][:16] ^= 1
+        content.tofile(victim)
+    else:
+        (run / "checkpoints/12/_CHECKPOINT_METADATA").unlink()
+    with (run / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 13, "lo')
+    train(tiny(*SHORT), run)
+    assert "Checkpoint 12 is damaged" in capsys.readouterr().err
+    assert len(list(run.glob("damaged/12-*"))) == 1 and logged(run) == logged(finished)
+
+
+def test_nothing_is_touched_when_no_checkpoint_restores(tiny, run, finished, logged):
+    for path in run.glob("checkpoints/*/params"):
+        shutil.rmtree(path)
+    with pytest.raises(UserError, match="no whole checkpoint"):
+        train(tiny(*SHORT), run)
+    assert checkpoint.saved_steps(run) == [3, 6, 9, 12] and logged(run) == logged(finished)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("model.mixer=attention", "model.mixer was cubit, now attention"),
+        ("train.seed=1", "train.seed was 0, now 1"),
+        ("data.batch_size=16", "data.batch_size was 8"),
+        (f"data.path={__file__}", "the corpus differs"),
+        ("model.vocab_size=100", "the tokenizer has 257 tokens"),
+    ],
+)
+def test_another_experiment_is_refused(tiny, finished, change, message):
+    with pytest.raises(UserError, match=message):
+        train(tiny(*SHORT, change), finished)
+
+
+def test_another_tokenizer_is_refused(tiny, finished, tmp_path):
+    from tokenizers import ByteLevelBPETokenizer
+
+    other = ByteLevelBPETokenizer()
+    other.train_from_iterator(["ridge kernel"] * 3, 260, show_progress=False, special_tokens=["<|endoftext|>"])
+    other.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(UserError, match="the tokenizer differs"):
+        train(tiny(*SHORT, f"data.tokenizer={tmp_path}/tokenizer.json"), finished)
+
+
+def test_a_foreign_folder_is_refused(tiny, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UserError, match="not a run folder"):
+        train(tiny(), tmp_path)
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_extending_on_another_mesh_with_saves_by_time(tiny, run, logged, capsys):
+    settings = "train.steps=15", "mesh.tensor=2", "checkpoint.minutes=1e-9", "checkpoint.milestones=null"
+    assert train(tiny(*SHORT, *settings, "train.profile=[13,14]"), run) == (15, 0)
+    assert "schedule of a 15-step run" in capsys.readouterr().err
+    assert [step for step, _ in logged(run)] == list(range(1, 16))
+    assert checkpoint.saved_steps(run) == [3, 6, 9, 12, 14, 15] and any(run.glob("profile/**/*.xplane.pb"))
+
+
+def test_restoring_onto_another_mesh(tiny, finished):
+    mesh = make_mesh(tiny("mesh.data=2", "mesh.tensor=2"))
+    params = weights.load(finished, mesh=mesh).model.params()
+    assert jax.tree.all(jax.tree.map(lambda x, want: x.sharding == want.sharding, params, place(params, mesh)))
+    assert params["blocks"]["mlp"]["up"]["kernel"].addressable_shards[0].data.shape == (1, 16, 64)
+    np.testing.assert_equal(jax.device_get(params), arrays(finished))
+
+
+def test_a_new_run_from_anothers_weights(tiny, finished, tmp_path, logged, monkeypatch):
+    with pytest.raises(UserError, match=r"model\.layers=1"):
+        train(tiny(*SHORT, f"train.init_from={finished}", "model.layers=2"), tmp_path)
+    step = Report.step
+    monkeypatch.setattr(Report, "step", lambda *args: (step(*args), signal.raise_signal(signal.SIGTERM)))
+    assert train(tiny(*SHORT, f"train.init_from={finished}"), tmp_path) == (2, signal.SIGTERM)
+    assert logged(tmp_path)[0][1] < logged(finished)[0][1] - 0.5
+
+
+def test_steps_that_are_not_finite_change_nothing_and_end_the_run(tiny, run, finished, logged, monkeypatch):
+    loss = Trainer.loss
+    monkeypatch.setattr(Trainer, "loss", lambda *args: (loss(*args)[0] * np.nan, np.float32(0)))
+    with pytest.raises(UserError, match="not finite for the last 10 steps"):
+        train(tiny(*SHORT, "train.steps=100"), run)
+    assert logged(run)[-1] == (22, None)
+    np.testing.assert_equal(arrays(run, step=21), arrays(finished))
+
+
+def test_a_dead_jobs_lease_on_another_machine_is_waited_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRE", 0.6)
+    monkeypatch.setattr(lease, "RENEW", 0.05)
+    monkeypatch.setattr(lease, "_alive", lambda _: None)
+    (tmp_path / "lease.json").write_text(json.dumps({"id": "dead", "machine": "elsewhere", "pid": 1}))
+    folder = epath.Path(tmp_path)
+    with lease.lease(folder), pytest.raises(UserError, match="in use"), lease.lease(folder):
+        pass
+    assert not (tmp_path / "lease.json").exists()

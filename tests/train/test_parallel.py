@@ -1,0 +1,84 @@
+"""Every layout computes what one device does."""
+
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from cubit_jax.config import load_config
+from cubit_jax.errors import UserError
+from cubit_jax.train.mesh import imagined_mesh, make_mesh, mesh_shape, row_sharding
+from cubit_jax.train.step import Trainer
+
+MODEL = "model.implementation=xla model.layers=2 data.seq_len=96 data.batch_size=16 train.dtype=float32"
+TOKENS = np.random.default_rng(0).integers(0, 40, (16, 97), dtype=np.int32)
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+def gradients(config, devices, params=None):
+    trainer = Trainer(config.for_vocabulary(41), make_mesh(config, jax.devices("cpu")[:devices]), eot=0)
+    params = jax.device_put(params, trainer.shardings.params) if params else trainer.initial_state().params
+    with jax.set_mesh(trainer.mesh):
+        tokens = jax.device_put(TOKENS, row_sharding(trainer.mesh))
+        compiled = jax.jit(trainer.gradients).lower(params, tokens).compile()
+    return jax.device_get((params, compiled(params, tokens))), compiled.as_text()
+
+
+@pytest.fixture(scope="module")
+def one_device(tiny):
+    return gradients(tiny(*MODEL.split()), 1)[0]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "mesh.data=2 mesh.fsdp=4 train.accumulation=2",
+        "mesh.fsdp=2 mesh.tensor=2 mesh.context=2 model.remat=keep_sweeps",
+        slow("mesh.data=8"),
+        slow("mesh.data=2 mesh.tensor=4 model.remat=full"),
+        slow("mesh.data=2 mesh.context=4 model.remat=none"),
+    ],
+)
+def test_layout_gives_one_devices_gradients(tiny, one_device, layout):
+    params, want = one_device
+    (_, got), program = gradients(tiny(*MODEL.split(), *layout.split()), 8, params)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert np.linalg.norm(a - b) <= 1e-4 * np.linalg.norm(b)
+    collectives = re.findall(r" (all-\w+|all-to-all|reduce-scatter|collective-\w+)\(.*op_name=\"(.*?)\"", program)
+    assert collectives and not [name for _, name in collectives if re.search(r"shard_map/.*while", name)]
+    assert "mesh.context" not in layout or "all-to-all" in dict(collectives)
+
+
+def test_a_mesh_that_does_not_fit_is_refused_with_one_that_does(tiny):
+    for settings in (["mesh.tensor=8"], ["mesh.data=3"], ["data.batch_size=4"], ["data.batch_size=3"]):
+        with pytest.raises(UserError, match="This would fit") as error:
+            mesh_shape(tiny(*settings), 8)
+        assert np.prod(mesh_shape(tiny(*settings, *re.findall(r"\S+=\d+", str(error.value))), 8)) == 8
+
+
+def test_the_data_axis_crosses_the_slow_network(tiny):
+    assert mesh_shape(tiny("data.batch_size=64", "mesh.tensor=2"), 32, islands=4) == (4, 4, 1, 2)
+
+
+def test_muon_orthogonalises_matrices_and_decay_spares_the_solves_parameters(tiny):
+    config = tiny("optimizer.name=muon").for_vocabulary(41)
+    trainer = Trainer(config, make_mesh(config, jax.devices()[:1]), eot=0)
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(lambda x: rng.normal(size=x.shape).astype("f"), trainer.shapes.params)
+    update = jax.jit(lambda grads: trainer.optimizer.update(grads, trainer.optimizer.init(params), params)[0])
+    decay = update(jax.tree.map(np.zeros_like, params))
+    np.testing.assert_allclose(decay["head"], -0.1 * params["head"], rtol=1e-6)
+    assert not any(np.any(x) for name, x in decay["blocks"]["mixer"].items() if name.startswith("log_"))
+    grads = jax.tree.map(lambda x: x * np.linspace(0.1, 1, x.shape[-1], dtype="f"), params)
+    step, decay = (tree["blocks"]["mlp"]["down"]["kernel"][0] for tree in (update(grads), decay))
+    assert np.linalg.cond(step - decay) < 2
+
+
+@pytest.mark.parametrize(("platform", "kind"), [("tpu", "TPU v5"), slow("cuda", "NVIDIA H100 80GB HBM3")])
+def test_the_largest_preset_lowers_for_256_devices(platform, kind):
+    config = load_config("1.3b", ["data.seq_len=8192", "mesh.tensor=2", "mesh.context=2"]).for_vocabulary(50257)
+    mesh = imagined_mesh(config, 256, 4, platform, kind)
+    text = Trainer(config, mesh, eot=0).lower(platform).as_text()
+    assert "num_partitions = 256" in text and "bf16" in text
