@@ -24,7 +24,7 @@ GPT2 = 50257
 
 
 def stepper(layers: int, width: int, heads: int, batch: int, length: int, vocab: int = GPT2, **more: Any) -> Any:
-    """A function that takes one step on one device, and the model. It needs none of the data libraries."""
+    """A function that takes one step on one device, and the model."""
     from cubit_jax.config import validate
     from cubit_jax.train.mesh import make_mesh, row_sharding
     from cubit_jax.train.step import Trainer
@@ -111,7 +111,7 @@ def demo(folder: str, name: str, *overrides: str) -> tuple[float, list[dict[str,
     command = [sys.executable, "-m", "cubit_jax", "train", "demo", *overrides, "--run-dir", f"{folder}/{name}"]
     start, env = time.perf_counter(), os.environ | {"CUBIT_CACHE": folder}
     with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        first = [time.perf_counter() - start for line in process.stderr if line.startswith("step 1/")]  # noqa: RUF015
+        first = [time.perf_counter() - start for line in process.stderr if line.startswith("step 1/")]
     return first[0], [json.loads(line) for line in Path(folder, name, "metrics.jsonl").read_text().splitlines()]
 
 

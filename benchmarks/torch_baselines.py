@@ -35,7 +35,7 @@ def dense_solve(r: Tensor, b: Tensor, rhs: Tensor, ridge: Any) -> Tensor:
 
 @torch.no_grad()
 def three_passes(r: Tensor, b: Tensor, rhs: Tensor, g: Tensor, size: int) -> list[Tensor]:
-    """The fastest public port's method: solve by row strips, solve the transpose by column strips, then differentiate."""
+    """The fastest public port's method: a solve by row strips, its transpose by column strips, then gradients."""
     length, ridge = r.shape[-2], RIDGE * torch.eye(size)
     future = torch.ones(size, size, dtype=torch.bool).triu(1)
     u, y, dr, db = (torch.zeros_like(r) for _ in range(4))
