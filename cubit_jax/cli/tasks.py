@@ -18,7 +18,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--tasks", default="", help="default: arc_easy,arc_challenge,hellaswag,piqa, or --task-dir's")
     parser.add_argument("--task-dir", "--include-path", type=Path, metavar="DIR", help="a folder of task definitions")
     parser.add_argument("--limit", type=positive, metavar="N", help="the first N items of each task")
-    parser.add_argument("--shots", type=int, default=0, metavar="N", help="examples before each item (default: 0)")
+    parser.add_argument("--shots", type=int, metavar="N", help="examples before each item (default: the task's own)")
     parser.add_argument("--max-length", type=positive, metavar="N", help="default: the training length")
     parser.add_argument("--samples", type=Path, metavar="FILE", help="write every item's answers to this new file")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
@@ -28,7 +28,7 @@ def register(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     if not find_spec("lm_eval"):
         raise UserError("tasks need lm-evaluation-harness: pip install 'cubit-jax[tasks]'")
-    if args.shots < 0:
+    if (args.shots or 0) < 0:
         raise UserError("--shots must be 0 or more")
     if args.samples and args.samples.exists():
         raise UserError(f"{args.samples} exists: remove it, or give --samples another name")

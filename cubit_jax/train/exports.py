@@ -55,7 +55,10 @@ def write(folder: epath.Path, params: Params, config: Config, tokenizer: Tokeniz
 
 
 def read_config(described: dict[str, Any]) -> Config:
-    return validate({key: described.get(key, {}) for key in ("model", "data", "train")})
+    config = validate({key: described.get(key, {}) for key in ("model", "data", "train")})
+    if not config.model.vocab_size:
+        raise UserError("the export's config.json lacks model.vocab_size: export it again")
+    return config
 
 
 def read(folder: epath.Path, described: dict[str, Any], shapes: Params) -> tuple[Params, Tokenizer]:
