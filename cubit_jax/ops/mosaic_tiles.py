@@ -222,7 +222,9 @@ def launch(
             approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
     )
-    results = _interpret(call, *inputs.values()) if on_cpu() else call()(*inputs.values())
+    # Without the barriers XLA fuses a scan's slices into the launch, and then runs it twice.
+    arrays = lax.optimization_barrier(tuple(inputs.values()))
+    results = lax.optimization_barrier(_interpret(call, *arrays) if on_cpu() else call()(*arrays))
     varying = jax.typeof(inputs["bounds"]).manual_axis_type.varying  # Under `shard_map`, a launch forgets these.
     return {
         name: lax.pcast(x, tuple(varying - jax.typeof(x).manual_axis_type.varying), to="varying")

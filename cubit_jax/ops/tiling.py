@@ -13,6 +13,7 @@ from cubit_jax.ops.partition import on_cpu
 
 T = TypeVar("T")
 _CPU_SCORES = 4 * 256 * 256  # Scores in flight at once: about what the cores' caches hold.
+_ACCELERATOR_SCORES = 2**25  # Enough to outlast a launch. More only adds masked scores and diagonal solves.
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Tiling:
         """Tiles that stay in cache on a CPU; on an accelerator, few and wide, over all heads at once."""
         shape = batch, length, heads
         if not on_cpu():
-            return cls(shape, _even_tile(length, min(max(length // 8, 512), 2048), 128), batch, heads)
+            widest = 2 ** int(math.log2(_ACCELERATOR_SCORES / (batch * heads)) / 2)
+            return cls(shape, _even_tile(length, min(max(widest, 256), 2048), 128), batch, heads)
         tile = _even_tile(length, 64 if length <= 512 else 128 if length <= 2048 else 256, 16)
         group = _nearest_divisor(heads, _CPU_SCORES / tile**2)
         return cls(shape, tile, _nearest_divisor(batch, _CPU_SCORES / tile**2 / group), group)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cubit_jax.ops.common import dot
+from cubit_jax.ops.partition import on_cpu
 
 _LEAF = 16
 _BLOCKS = 4
@@ -28,7 +29,7 @@ def _substitute(m: Array) -> Array:
     def eliminate(j: Array, x: Array) -> Array:
         return x - multipliers[j][:, None] * x[j]
 
-    x = lax.fori_loop(0, size - 1, eliminate, eye + jnp.zeros_like(columns))
+    x = lax.fori_loop(0, size - 1, eliminate, eye + jnp.zeros_like(columns), unroll=not on_cpu())
     return jnp.moveaxis(x / pivots[:, None], -1, 0).reshape(m.shape)
 
 

@@ -18,6 +18,12 @@ OPS = {"attention": ops.attention, "krr": ops.krr_solve, "delta": ops.delta_solv
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
 kinds = pytest.mark.parametrize("kind", KINDS)
 slow = partial(pytest.param, marks=pytest.mark.slow)
+needs_mosaic = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 2) or getattr(jax.devices()[0], "compute_capability", "9.0") != "9.0",
+    reason="mosaic_gpu needs jax 0.11.2, and a Hopper GPU or none",
+)
+mosaic = partial(pytest.param, "mosaic_gpu", marks=[needs_mosaic, pytest.mark.slow])
+HEADS = {"dense": {}, "xla": {}, "mosaic_gpu": {"dim": 64, "heads": 1, "dtype": "bfloat16"}}
 
 
 def inputs(kind, length, dim=16, batch=2, heads=2, dtype="float32", seed=0):
@@ -66,6 +72,9 @@ def check(kind, implementation, args, segments=None):
         slow("xla", "float32", 777, 128, False),
         slow("xla", "float32", 2500, 64, True),
         slow("xla", "bfloat16", 1000, 128, True),
+        mosaic("bfloat16", 1, 64, False),
+        mosaic("bfloat16", 150, 128, True),
+        mosaic("bfloat16", 320, 64, False),
     ],
 )
 def test_values_and_gradients(kind, implementation, dtype, length, dim, packed):
@@ -73,24 +82,24 @@ def test_values_and_gradients(kind, implementation, dtype, length, dim, packed):
 
 
 @kinds
-@pytest.mark.parametrize("implementation", ["dense", "xla"])
+@pytest.mark.parametrize("implementation", ["dense", "xla", mosaic()])
 def test_nothing_leaks_from_the_future_or_another_document(kind, implementation):
     segments = np.broadcast_to(np.arange(203) >= 70, (2, 203)).astype(np.int32)
     inside = (np.arange(203) >= 70) & (np.arange(203) < 150)
-    args, other = inputs(kind, 203), inputs(kind, 203, seed=1)
+    args, other = (inputs(kind, 203, seed=seed, **HEADS[implementation]) for seed in (0, 1))
     changed = [
         jnp.where(inside.reshape(-1, *[1] * (a.ndim - 2)), a, 3 * b) if a.ndim > 1 else a
         for a, b in zip(args, other, strict=True)
     ]
-    before, after = (np.asarray(OPS[kind](*x, segments, implementation)) for x in (args, changed))
+    before, after = (np.asarray(OPS[kind](*x, segments, implementation), np.float32) for x in (args, changed))
     np.testing.assert_array_equal(before[:, inside], after[:, inside])
     assert not np.allclose(before[:, ~inside], after[:, ~inside])
 
 
 @pytest.mark.parametrize("kind", ["krr", slow("delta"), slow("attention")])
-@pytest.mark.parametrize("implementation", ["dense", "xla"])
+@pytest.mark.parametrize("implementation", ["dense", "xla", mosaic()])
 def test_zero_and_repeated_vectors(kind, implementation):
-    first, *rest = inputs(kind, 100)
+    first, *rest = inputs(kind, 100, **HEADS[implementation])
     check(kind, implementation, (first.at[:, :5].set(0).at[:, 30:90].set(first[:, 29:30]), *rest))
 
 
@@ -108,8 +117,9 @@ def test_grouped_heads_serve_adjacent_queries():
     np.testing.assert_allclose(ops.attention(q, k, v), want, atol=2e-3 if jax.default_backend() != "cpu" else 1e-5)
 
 
-def test_under_vmap_scan_and_remat():
-    r, rhs, scale, ridge = inputs("krr", 130)
+@pytest.mark.parametrize("implementation", ["xla", mosaic()])
+def test_under_vmap_scan_and_remat(implementation):
+    r, rhs, scale, ridge = inputs("krr", 130, **HEADS[implementation])
 
     def twice(implementation, r, rhs):
         def row(r, rhs, segments):
@@ -120,7 +130,8 @@ def test_under_vmap_scan_and_remat():
 
         return jax.vmap(row)(r, rhs, documents(130))
 
-    assert_close(*(with_gradients(partial(twice, name), (r, rhs)) for name in ("xla", "dense")), 1e-4)
+    results = (with_gradients(partial(twice, name), (r, rhs)) for name in (implementation, "dense"))
+    assert_close(*results, TOLERANCE[r.dtype.name])
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

@@ -1,0 +1,235 @@
+"""The accelerator kernels: interpreted on a CPU, lowered for their platforms, and at full size on a real GPU."""
+
+import re
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from cubit_jax import ops
+from cubit_jax.ops import library
+from tests.ops.test_mixers import OPS, assert_close, check, documents, inputs, kinds, needs_mosaic, slow, with_gradients
+
+on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="stands in for an accelerator")
+heads = partial(inputs, dim=64, batch=1, heads=1, dtype="bfloat16")
+
+
+@pytest.fixture(autouse=True)
+def forget_patches():
+    """The operations are jitted, and so remember the choices that were patched in."""
+    for op in OPS.values():
+        op.clear_cache()
+    yield
+    for op in OPS.values():
+        op.clear_cache()
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    """Chunks of two blocks, so that a short sequence has several."""
+    monkeypatch.setattr("cubit_jax.ops.mosaic_gpu.chunking", lambda pairs, blocks: (-(-blocks // 2), 2))
+
+
+def starting_at(length, *starts):
+    return np.searchsorted(starts, np.arange(length), side="right")[None].astype(np.int32)
+
+
+def pretend(monkeypatch, platform, kind, capability=None):
+    device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=capability)
+    monkeypatch.setattr(jax, "local_devices", lambda *_, **__: [device])
+    monkeypatch.setattr(library, "on_cpu", lambda: False)
+
+
+def lowered(function, args, platform, device_kind, devices=1):
+    """The text of `function` and its gradient, sharded over a mesh of absent devices."""
+    known = {"platform": platform} if "platform" in AbstractDevice.__annotations__ else {}
+    mesh = AbstractMesh(
+        (devices,), ("data",), (AxisType.Auto,), abstract_device=AbstractDevice(device_kind, 1, **known)
+    )
+    args = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, P())) for x in args]
+    both = jax.value_and_grad(lambda *x: function(*x).astype("float32").sum(), range(len(args)))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.jit(both).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+@needs_mosaic
+@pytest.mark.parametrize("kind", ["krr", slow("delta")])
+def test_chunks_with_documents_on_and_off_their_edges(kind, short_chunks):
+    check(kind, "mosaic_gpu", heads(kind, 250), starting_at(250, 1, 30, 64, 200))
+
+
+@needs_mosaic
+@pytest.mark.parametrize("kind", ["delta", "attention"])
+def test_one_chunk(kind):
+    check(kind, "mosaic_gpu", heads(kind, 100), starting_at(100, 40))
+
+
+@needs_mosaic
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["krr", "delta"])
+@pytest.mark.parametrize(("dim", "starts"), [(128, ()), (64, (63, 128, 129, 256))])
+def test_three_chunks_and_a_block_of_padding(kind, dim, starts, short_chunks):
+    check(kind, "mosaic_gpu", heads(kind, 300, dim=dim), starting_at(300, *starts))
+
+
+@needs_mosaic
+@pytest.mark.slow
+def test_nearly_uniform_weights_lose_no_more_than_in_xla():
+    r, rhs, scale, ridge = heads("krr", 512)
+    args = r / 50, rhs + 3, scale, ridge / 100
+    want = ops.krr_solve(*(x.astype("float32") for x in args), implementation="dense")
+    ours, theirs = (jnp.linalg.norm(ops.krr_solve(*args, None, name) - want) for name in ("mosaic_gpu", "xla"))
+    assert ours < 2 * theirs
+
+
+@needs_mosaic
+@pytest.mark.slow
+def test_other_documents_tiles_are_not_read(short_chunks):
+    """A tile that was read and masked would spread these NaNs, forward or backward."""
+    r, rhs, scale, ridge = heads("krr", 256)
+    solve = partial(ops.krr_solve, scale=scale, ridge=ridge, segment_ids=starting_at(256, 64, 192))
+    results = with_gradients(partial(solve, implementation="mosaic_gpu"), (r.at[:, 64:192].set(jnp.nan), rhs))
+    assert all(np.isfinite(np.delete(x, np.s_[64:192], 1)).all() for x in results)
+
+
+@needs_mosaic
+@on_cpu
+@pytest.mark.slow
+@kinds
+def test_the_interpreter_finds_no_race(kind, short_chunks, monkeypatch, capfd):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    monkeypatch.setattr(plgpu, "InterpretGPUParams", partial(plgpu.InterpretGPUParams, detect_races=True))
+    check(kind, "mosaic_gpu", heads(kind, 256))
+    assert "RACE" not in "".join(capfd.readouterr())
+
+
+@needs_mosaic
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_under_shard_map(mode):
+    mesh = Mesh(jax.devices()[:2], ("data",), axis_types=(AxisType.Explicit if mode == "explicit" else AxisType.Auto,))
+    r, rhs, _, _ = heads("krr", 70, batch=2)
+
+    def loss(implementation, r, rhs):
+        solve = partial(ops.krr_solve, scale=1.0, ridge=0.01, implementation=implementation)
+        solve = jax.shard_map(solve, in_specs=P("data"), out_specs=P("data")) if mode == "manual" else solve
+        return jnp.square(solve(r, rhs).astype("float32")).sum()
+
+    with jax.set_mesh(mesh):
+        args = jax.device_put((r, rhs), NamedSharding(mesh, P("data")))
+        results = [jax.jit(jax.grad(partial(loss, name), (0, 1)))(*args) for name in ("mosaic_gpu", "dense")]
+    assert_close(*([np.asarray(x, np.float64) for x in result] for result in results), 2e-2)
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("kind", "dim", "launches"),
+    [("krr", 128, 6), ("attention", 64, 3), slow("krr", 64, 6), slow("delta", 64, 6), slow("delta", 128, 6)],
+)
+def test_lowers_for_cuda_and_remat_keeps_the_sweep(kind, dim, launches):
+    op = partial(OPS[kind], segment_ids=documents(2000), implementation="mosaic_gpu")
+    op = jax.checkpoint(op, policy=jax.checkpoint_policies.save_only_these_names(ops.SAVED))
+    text = lowered(op, heads(kind, 2000, dim=dim, batch=2, heads=24), "cuda", "NVIDIA H100", devices=2)
+    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == launches
+
+
+@needs_mosaic
+def test_chunks_cover_the_length_with_little_padding():
+    from cubit_jax.ops.mosaic_gpu import chunking
+
+    assert (chunking(384, 16), chunking(24, 256)) == ((1, 16), (16, 16))
+    for pairs, blocks in np.random.default_rng(0).integers(1, 600, (500, 2)).tolist():
+        count, size = chunking(pairs, blocks)
+        assert (count - 1) * size < blocks <= count * size < blocks + count
+
+
+def test_unsupported_heads_are_refused():
+    for dim, dtype in ((64, "float32"), (32, "bfloat16")):
+        with pytest.raises(ValueError, match=f"64 or 128, not {dtype} heads of size {dim}"):
+            ops.krr_solve(*heads("krr", 8, dim=dim, dtype=dtype), implementation="mosaic_gpu")
+
+
+@needs_mosaic
+def test_choices_on_a_gpu(monkeypatch):
+    pretend(monkeypatch, "gpu", "NVIDIA H100 80GB HBM3", "9.0")
+    assert ops.resolve_implementation("auto") == "xla (attention: cudnn)"
+    assert ops.resolve_implementation("auto", length=8192, packed=False) == "xla (attention: cudnn)"
+    assert ops.resolve_implementation("auto", length=8192) == "xla"
+    assert ops.resolve_implementation("auto", dtype="float32") == "xla"
+    assert ops.resolve_implementation("mosaic_gpu") == "mosaic_gpu"
+    assert ops.resolve_implementation("mosaic_gpu", packed=False) == "mosaic_gpu (attention: cudnn)"
+    pretend(monkeypatch, "gpu", "Tesla T4", "7.5")
+    assert ops.resolve_implementation("auto") == "xla"
+    with pytest.raises(ValueError, match=r"Hopper GPU .* not Tesla T4"):
+        ops.resolve_implementation("mosaic_gpu")
+
+
+@on_cpu
+def test_cudnn_is_given_the_right_mask(monkeypatch):
+    real, asked = jax.nn.dot_product_attention, []
+
+    def spy(*args, implementation, **options):
+        asked.append(implementation)
+        return real(*args, **options)
+
+    pretend(monkeypatch, "gpu", "NVIDIA H100", "9.0")
+    monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
+    check("attention", "auto", heads("attention", 128, batch=2, heads=2), documents(128))
+    assert asked == ["cudnn"]
+
+
+@on_cpu
+def test_splash_interpreted(monkeypatch):
+    monkeypatch.setattr(library, "choose", lambda *_: "splash")
+    check("attention", "auto", heads("attention", 384, batch=2), documents(384))
+
+
+@on_cpu
+@pytest.mark.parametrize(("kind", "kernels"), [("attention", 3), ("krr", 0)])
+def test_lowers_for_a_tpu(kind, kernels, monkeypatch):
+    pretend(monkeypatch, "tpu", "TPU v5")
+    op = partial(OPS[kind], segment_ids=documents(1024))
+    text = lowered(op, heads(kind, 1024, batch=2, heads=2), "tpu", "TPU v5", devices=2)
+    assert text.count("custom_call @tpu_custom_call") == kernels
+
+
+def test_importing_the_operations_leaves_pallas_alone():
+    code = "import sys, cubit_jax.ops; sys.exit('jax.experimental.pallas' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@on_gpu
+@needs_mosaic
+@kinds
+@pytest.mark.parametrize(("length", "dim", "mean"), [(1024, 64, 300), (4096, 128, 1500), (16_384, 64, 1e9)])
+def test_full_size_is_right_and_repeats_exactly(kind, length, dim, mean):
+    """Only a full GPU can show a race. The kernels have no atomics, so any difference between runs is one."""
+    args = heads(kind, length, dim=dim, batch=32_768 // length, heads=12)
+    op = partial(OPS[kind], segment_ids=documents(length, len(args[0]), mean))
+
+    @partial(jax.jit, static_argnums=0)
+    def run(implementation, cotangent, *args):
+        out, pull = jax.vjp(partial(op, implementation=implementation), *args)
+        return out, *pull(cotangent.astype(out.dtype))
+
+    cotangent = args[1][::-1, ::-1]
+    first, want = run("mosaic_gpu", cotangent, *args), run("xla", cotangent, *(x.astype("float32") for x in args))
+    assert_close(*([np.asarray(x, np.float32) for x in result] for result in (first, want)), 2e-2)
+    for _ in range(20):
+        again = run("mosaic_gpu", cotangent, *args)
+        assert all(jnp.array_equal(a, b) for a, b in zip(first, again, strict=True) if a.ndim == 4)
+
+
+@on_gpu
+@pytest.mark.parametrize("packed", [False, True])
+def test_auto_attention_on_a_gpu(packed):
+    check("attention", "auto", heads("attention", 1024, batch=2, heads=2), documents(1024) if packed else None)
