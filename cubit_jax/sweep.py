@@ -16,10 +16,11 @@ from pydantic import Field, PositiveInt, ValidationError
 
 from cubit_jax.config import Config, load_config, read_config
 from cubit_jax.errors import UserError
-from cubit_jax.evaluate.runs import experiment, is_finished
+from cubit_jax.evaluate.runs import experiment
 from cubit_jax.paths import shipped
 from cubit_jax.presets import LARGEST, nearest, parse_yaml
 from cubit_jax.schema import Section
+from cubit_jax.train.checkpoint import saved_steps
 from cubit_jax.train.files import resolve, write_whole
 from cubit_jax.train.run import Run, check_free_or_ours
 
@@ -40,6 +41,9 @@ class Evaluation(Section):
         values = self.model_dump() | {"lengths": ",".join(map(str, self.lengths))}
         return [f"--{key.replace('_', '-')}={value}" for key, value in values.items() if value]
 
+    def note(self) -> str:
+        return json.dumps({"version": 1, "eval": self.options()})
+
 
 class Sweep(Section):
     base: str = "default"
@@ -56,22 +60,24 @@ class Planned:
     words: list[str]  # CONFIG and its overrides.
     evaluation: Evaluation | None
 
+    @property
+    def mark(self) -> epath.Path:
+        """Says how the sweep evaluated the run."""
+        return self.folder / "results" / "sweep.json"
+
+    def reached_last_step(self) -> bool:
+        """The checkpoints of an evaluated run may have been deleted."""
+        return self.mark.exists() or self.config.train.steps in saved_steps(self.folder)
+
     def trained(self) -> bool:
-        """With another `data.path`, only the trainer can tell whether the data is the same."""
-        run = Run.open(self.folder) if (self.folder / "config.yaml").exists() else None
-        return run is not None and is_finished(run) and run.config.data.path == self.config.data.path
+        """With data or a tokenizer under another name, only the trainer can tell whether they are the same."""
+        if not self.reached_last_step():
+            return False
+        changed = set(Run.open(self.folder).differences(self.config))
+        return not changed & {"data.path", "data.tokenizer"}
 
     def evaluated(self) -> bool:
-        mark = self.folder / "results" / "sweep.json"
-        return self.evaluation is None or (mark.exists() and mark.read_text() == self._mark())
-
-    def note_evaluated(self) -> None:
-        (self.folder / "results").mkdir(exist_ok=True)
-        write_whole(self.folder / "results" / "sweep.json", self._mark())
-
-    def _mark(self) -> str:
-        options = self.evaluation and self.evaluation.options()
-        return json.dumps({"version": 1, "step": self.config.train.steps, "eval": options})
+        return self.evaluation is None or (self.mark.exists() and self.mark.read_text() == self.evaluation.note())
 
     def state(self) -> str:
         if self.trained():
@@ -100,14 +106,15 @@ def _read(name: str) -> tuple[Sweep, Path]:
         message = f"unknown key; {nearest(str(place[-1]), (Evaluation if place[1:] else Sweep).model_fields)}"
     elif problem["type"] == "string_pattern_mismatch":
         message = "a variant's name goes into a folder's, so use up to 40 letters, digits and . _ + -"
-    elif place[0] == "axes" and place[2:]:
-        message = "a variant is a preset's name, or keys such as {model.mixer: attention}"
+    elif place[0] == "axes":
+        message = "an axis names its variants, and each is a preset or keys, as in no-lrr: {model.lrr: false}"
     raise UserError(f"in {path}, {'.'.join(map(str, place[:3]))}: {message}")
 
 
 def _keys(variant: str | dict[str, Any] | None, folder: Path) -> dict[str, Any]:
     """Dotted keys from a config's name, or from a mapping of dotted keys, sections and perhaps a `base`."""
-    own, keys = {"base": variant} if isinstance(variant, str) else dict(variant or {}), {}
+    own: dict[str, Any] = {"base": variant} if isinstance(variant, str) else dict(variant or {})
+    keys: dict[str, Any] = {}
     names = str(own.pop("base", "default")).split("+")
     layers = [read_config(str(folder / name) if (folder / name).is_file() else name) for name in names]
     for key, value in (item for layer in (*layers, own) for item in layer.items()):
@@ -118,7 +125,7 @@ def _keys(variant: str | dict[str, Any] | None, folder: Path) -> dict[str, Any]:
 
 def _combinations(sweep: Sweep, folder: Path, only: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each run's name and keys. The seed changes slowest, and the first axis fastest."""
-    axes = [*sweep.axes.values(), {f"seed{seed}": {"train.seed": seed} for seed in sweep.seeds}]
+    axes: list[Any] = [*sweep.axes.values(), {f"seed{seed}": {"train.seed": seed} for seed in sweep.seeds}]
     names = [name for axis in axes for name in axis]
     if unknown := [name for name in only if name not in names]:
         raise UserError(f"--only {unknown[0]} names no variant; {nearest(unknown[0], names)}")
@@ -135,8 +142,11 @@ def _combinations(sweep: Sweep, folder: Path, only: Sequence[str]) -> Iterator[t
 def expand(name: str, overrides: Sequence[str], out: str, only: Sequence[str] = ()) -> list[Planned]:
     """Every run, checked against the config's schema and against what `out` already holds."""
     sweep, folder = _read(name)
-    combinations, runs = list(_combinations(sweep, folder, only)), dict[str, Planned]()
-    for key in (override.partition("=")[0].strip() for override in overrides):
+    combinations, runs, labels = list(_combinations(sweep, folder, only)), dict[str, Planned](), dict[str, str]()
+    given = [override.partition("=")[0].strip() for override in overrides]
+    if "train.seed" in (*given, *_keys(sweep.set, folder)):
+        raise UserError("a sweep sets train.seed itself. List the values under seeds, or pick one with --only")
+    for key in given:
         if len({json.dumps(keys.get(key)) for _, keys in combinations}) > 1:
             raise UserError(f"the sweep varies {key}, so it cannot be set for every run. Pick a variant with --only")
     for label, keys in combinations:
@@ -148,6 +158,8 @@ def expand(name: str, overrides: Sequence[str], out: str, only: Sequence[str] = 
             raise UserError(f"{label}: {error}") from None
         if runs.setdefault(label.casefold(), run) is not run:
             raise UserError(f"two runs would share the folder {label}. Rename a variant")
+        if (twin := labels.setdefault(run.config.model_dump_json(), label)) != label:
+            raise UserError(f"{twin} and {label} have the same settings. Does one variant undo another?")
     return list(runs.values())
 
 
@@ -155,9 +167,9 @@ def _check(run: Planned) -> None:
     if (wanted := run.evaluation) and (wanted.last or 0) > min(wanted.lengths or [run.config.data.seq_len]):
         raise UserError(f"eval.last, {wanted.last}, does not fit in the shortest length. Lower it")
     check_free_or_ours(run.folder)
-    if (run.folder / "checkpoints").exists() and any((run.folder / "checkpoints").iterdir()):
-        old, new = experiment(Run.open(run.folder).config), experiment(run.config)
-        if changes := [f"{key} was {old[key]}, now {new[key]}" for key in new if old[key] != new[key]]:
+    if saved_steps(run.folder) or run.mark.exists():
+        fixed = experiment(run.config)
+        if changes := [text for key, text in Run.open(run.folder).differences(run.config).items() if key in fixed]:
             raise UserError(f"its folder holds another experiment ({'; '.join(changes)}). Choose a new --out")
 
 
@@ -191,12 +203,13 @@ def advance(run: Planned, launch: Sequence[str] = (), train: bool = True, evalua
             command.append("--sbatch=--dependency=singleton")
         if code := _cubit(*command, *launch[1:], f"--run-dir={run.folder}"):
             return f"failed in training (exit code {code})"
-        if not (run.folder / "run.json").exists() or not is_finished(Run.open(run.folder)):
+        if launch and not run.reached_last_step():
             return f"passed to {launch[0]}"
     elif not run.trained():
         return run.state()
     if evaluate and run.evaluation and not run.evaluated():
         if code := _cubit("eval", str(run.folder), *run.evaluation.options()):
             return f"failed in evaluation (exit code {code})"
-        run.note_evaluated()
+        run.mark.parent.mkdir(exist_ok=True)
+        write_whole(run.mark, run.evaluation.note())
     return "done" if run.evaluated() else "trained"

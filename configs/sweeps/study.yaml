@@ -3,7 +3,8 @@ base: demo
 set:
   data.tokenizer: bytes
   data.validation_fraction: 0.1  # With long documents, enough to hold out several.
-  train.steps: 400
+  train.steps: 200
+  train.log_every: 5
 axes:
   arm:
     attention: {model.mixer: attention}

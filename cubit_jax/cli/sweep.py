@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from cubit_jax.cli import launch
 from cubit_jax.cli._options import table
 from cubit_jax.progress import say
 
@@ -10,22 +11,29 @@ from cubit_jax.progress import say
 def register(commands: Any) -> None:
     parser = commands.add_parser("sweep", help="train and evaluate a grid of runs; the same command again resumes")
     add = parser.add_argument
-    add(
-        "sweep", metavar="SWEEP", help="a YAML file, or study, corpora, lengths, sizes or ablations; 1,000 runs at most"
-    )
+    add("sweep", metavar="SWEEP", help="a YAML file of up to 1,000 runs, or study, corpora, lengths, sizes, ablations")
     add("overrides", nargs="*", default=[], metavar="key=value", help="for every run, such as data.path=books")
     add("--out", required=True, metavar="DIR", help="gets a folder for each run")
     add("--only", action="append", default=[], metavar="NAMES", help="keep these variants, such as cubit,seed0")
     add("--dry-run", action="store_true", help="check and list the runs, and start none")
     add("--no-train", action="store_true", help="only evaluate the runs that have finished")
     add("--no-eval", action="store_true", help="only train")
-    add("--launch", nargs=argparse.REMAINDER, default=[], help="last: a launcher of `cubit launch`, and its options")
+    add("--launch", nargs=argparse.REMAINDER, help="last: a launcher of `cubit launch`, and its options")
     parser.set_defaults(run=run)
+
+
+def _check_launcher(name: str, *options: str) -> None:
+    parser = argparse.ArgumentParser(prog="cubit")
+    launch.register(parser.add_subparsers())
+    if parser.parse_args(["launch", name, "CONFIG", "--run-dir=RUN", *options]).overrides:
+        parser.error("give key=value before --launch")
 
 
 def run(args: argparse.Namespace) -> int:
     from cubit_jax import sweep
 
+    if args.launch is not None:
+        _check_launcher(*args.launch or [""])
     only = [name.strip() for names in args.only for name in names.split(",") if name.strip()]
     runs = sweep.expand(args.sweep, args.overrides, args.out, only)
     states, code = [run.state() for run in runs], 0
@@ -33,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         for index, run in enumerate(runs):
             if states[index] != "done" and not args.dry_run:
                 say(f"Run {index + 1} of {len(runs)}: {run.folder.name}")
-                states[index] = sweep.advance(run, args.launch, not args.no_train, not args.no_eval)
+                states[index] = sweep.advance(run, args.launch or (), not args.no_train, not args.no_eval)
     except sweep.Stopped as stop:
         states[index], code = run.state(), 128 + stop.args[0]
         say("The sweep has stopped. The same command resumes it.")

@@ -1,0 +1,36 @@
+"""cubit compare"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from cubit_jax.progress import say
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("compare", help="tables and plots of several runs, with gaps to a baseline")
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="a run folder, or a sweep's folder of runs")
+    add("--out", type=_report, default="comparison.html", metavar="FILE", help=".html, .md or .csv (%(default)s)")
+    add("--baseline", help="key=value, a variant's name or a run folder (default: model.mixer=attention)")
+    parser.set_defaults(run=run)
+
+
+def _report(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".html", ".md", ".csv"):
+        raise argparse.ArgumentTypeError(f"{text!r} must end in .html, .md or .csv")
+    return Path(text).expanduser()
+
+
+def run(args: argparse.Namespace) -> None:
+    from cubit_jax.evaluate import pages, report
+    from cubit_jax.evaluate.compare import compare
+
+    comparison, kind = compare(args.runs, args.baseline), args.out.suffix.lower()
+    for note in comparison.notes:
+        say(note)
+    if kind == ".csv":
+        pages.write(pages.as_csv(report.rows(comparison), args.out))
+    else:
+        pages.write((pages.as_html if kind == ".html" else pages.as_markdown)(report.blocks(comparison), args.out))
+    print(args.out)

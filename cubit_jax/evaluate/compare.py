@@ -1,0 +1,160 @@
+"""Groups runs that differ only in seed, and measures each group's gap to its baseline."""
+
+import json
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from cubit_jax.errors import UserError
+from cubit_jax.evaluate.runs import RUNNING, WATCHING, Measure, Record, find_runs, read_record
+from cubit_jax.presets import nearest, read_config
+from cubit_jax.train.files import resolve
+
+DEFAULT_BASELINE = "model.mixer=attention"
+_OF_THE_MIXER = ("model.lrr", "model.ridge", "model.reference")
+
+
+class Gap(NamedTuple):
+    value: float
+    margin: float | None  # Half the width of a 95% interval.
+    pairs: int  # 0 if the seeds are not paired.
+
+
+def gap(ours: dict[int, float], theirs: dict[int, float]) -> Gap:
+    """From figures by seed: paired over the seeds that both have, if there are two; or else Welch's interval."""
+    if len(shared := sorted(ours.keys() & theirs.keys())) > 1:
+        differences = np.array([ours[seed] - theirs[seed] for seed in shared])
+        margin = stats.t.ppf(0.975, len(shared) - 1) * differences.std(ddof=1) / math.sqrt(len(shared))
+        return Gap(float(differences.mean()), float(margin), len(shared))
+    a, b = np.array(list(ours.values())), np.array(list(theirs.values()))
+    if min(len(a), len(b)) < 2:
+        return Gap(float(a.mean() - b.mean()), None, 0)
+    u, v = a.var(ddof=1) / len(a), b.var(ddof=1) / len(b)
+    freedom = (u + v) ** 2 / (u**2 / (len(a) - 1) + v**2 / (len(b) - 1)) if u + v else 1
+    return Gap(float(a.mean() - b.mean()), float(stats.t.ppf(0.975, freedom) * math.sqrt(u + v)), 0)
+
+
+@dataclass(eq=False)
+class Group:
+    """Finished runs that differ only in seed, or one unfinished run."""
+
+    records: list[Record]
+    label: str = ""
+    particulars: str = ""  # Its values of the settings that vary in its section.
+    baseline: "Group | None" = None
+    role: str = ""  # Why it has no baseline.
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return _settings(self.records[0])
+
+    def figures(self, measure: Measure) -> dict[int, float]:
+        return {r.run.config.train.seed: r.figures[measure] for r in self.records if measure in r.figures}
+
+    def mean(self, measure: Measure) -> float:
+        return float(np.mean(list(self.figures(measure).values())))
+
+    def gap(self, measure: Measure) -> Gap | None:
+        ours, theirs = self.figures(measure), self.baseline.figures(measure) if self.baseline else {}
+        return gap(ours, theirs) if ours and theirs else None
+
+    def cost(self) -> dict[str, float | None]:
+        """Means over the runs."""
+        ends = [list(series.values())[-1] for record in self.records if (series := record.series("loss"))]
+        tokens, seconds = (
+            float(np.mean([end[key] for end in ends])) if ends else None for key in ("tokens", "seconds")
+        )
+        rate = tokens / seconds if tokens and seconds else None
+        size = self.records[0].run.facts.get("parameters")
+        return {"parameters": size, "tokens": tokens, "seconds": seconds, "tokens_per_second": rate}
+
+
+class Comparison(NamedTuple):
+    sections: list[list[Group]]  # One for each corpus and tokenizer. Nothing is compared between them.
+    notes: list[str]
+
+
+def _settings(record: Record) -> dict[str, Any]:
+    return {key: x for key, x in record.run.config.flat().items() if not key.startswith((*WATCHING, "train.seed"))}
+
+
+def compare(paths: Sequence[str], baseline: str | None = None) -> Comparison:
+    records = [read_record(folder) for folder in find_runs(paths)]
+    found: dict[Any, dict[Any, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for record in records:
+        run = record.run
+        alone = not record.finished or run.facts["corpus"] is None
+        key = run.folder if alone else json.dumps(_settings(record))
+        found[run.facts["corpus"] or run.folder, run.facts.get("tokenizer")][key].append(record)
+    sections = [[Group(members) for members in groups.values()] for groups in found.values()]
+    notes = [note for record in records for note in record.notes]
+    if len(sections) > 1:
+        notes.insert(0, "The runs differ in training data or tokenizer, so they are in sections, not ranked together.")
+    for groups in sections:
+        _label(groups)
+    finished = [[group for group in groups if group.records[0].finished] for groups in sections]
+    if not sum([_choose_baselines(groups, baseline or DEFAULT_BASELINE) for groups in finished]):
+        if baseline:
+            labels = {group.label for groups in finished for group in groups}
+            raise UserError(f"--baseline {baseline} matches no finished run; {nearest(baseline, labels)}")
+        notes.append("No finished run uses attention, so there are no gaps. Choose another --baseline.")
+    for groups in sections:
+        groups.sort(key=lambda g: (g.settings["data.seq_len"], not g.records[0].finished, g.role != "baseline"))
+    return Comparison(sections, notes)
+
+
+def _label(groups: list[Group]) -> None:
+    """A group takes the name that its folders share, less the seed. Failing that, its settings name it."""
+    varied = [key for key in groups[0].settings if len({group.settings[key] for group in groups}) > 1]
+    for group in groups:
+        seeds: dict[int, Record] = {}
+        for record in group.records:
+            if (twin := seeds.setdefault(record.run.config.train.seed, record)) is not record:
+                both = f"{twin.run.folder} and {record.run.folder}"
+                raise UserError(f"{both} have the same settings and seed, so they are one sample. Leave one out")
+        group.particulars = " ".join(f"{key.split('.')[1]}={group.settings[key]}" for key in varied)
+        names = [record.run.folder.name for record in group.records]
+        stems = {re.sub(r"(^|[-_.])s(eed)?[-_=]?\d+$", "", name) for name in names}
+        group.label = stems.pop() if len(stems) == 1 else ""
+        if not group.records[0].finished:
+            group.label = f"{names[0]} (unfinished)"
+    counts = Counter(group.label for group in groups)
+    for group in groups:
+        if not group.label or counts[group.label] > 1:
+            group.label = f"{group.label} {group.particulars}".strip() or group.settings["model.mixer"]
+
+
+def _choose_baselines(groups: list[Group], wanted: str) -> bool:
+    """Gives each group the nearest candidate that matches it. Returns whether there was any candidate."""
+    keys = [key for key in (groups[0].settings if groups else ()) if not key.startswith(RUNNING)]
+    place = resolve(wanted)
+    named = [g for g in groups if g.label == wanted or any(place == record.run.folder for record in g.records)]
+    if named:
+        candidates, held = named, []
+    elif "=" in wanted:
+        sections = read_config("default", wanted.split(","))
+        values = {f"{section}.{key}": x for section, own in sections.items() for key, x in own.items()}
+        candidates = [group for group in groups if values.items() <= group.settings.items()]
+        free = (*values, *(_OF_THE_MIXER if "model.mixer" in values else ()))
+        held = [key for key in keys if not key.startswith(free)]
+    else:
+        candidates = [group for group in groups if f"-{wanted}-" in f"-{group.label}-"]
+        varied = {key for key in keys if len({group.settings[key] for group in candidates}) > 1}
+        held = [key for key in keys if key in varied or key.startswith(("data.", "train."))]
+    for group in groups:
+        ours = group.settings
+        matches = [other for other in candidates if all(other.settings[key] == ours[key] for key in held)]
+        if group in candidates:
+            group.role = "baseline"
+        elif matches:
+            group.baseline = min(matches, key=lambda other: sum(other.settings[key] != ours[key] for key in ours))
+        elif candidates:
+            group.role = "no baseline has its settings"
+    return bool(candidates)
