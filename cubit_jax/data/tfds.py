@@ -68,5 +68,5 @@ def pieces(file: File) -> list[Piece]:
 def _read(piece: Piece, fields: list[str], first: int) -> Iterator[tuple[int, Any, int]]:
     builder, split = piece.handle
     records = builder.as_data_source(split=f"{split}[{piece.start}:{piece.stop}]")
-    for number in range(first, len(records)):
-        yield number, records[number], piece.size * (number + 1) // len(records)
+    for number, record in enumerate(records.__getitems__(range(first, len(records))), first):
+        yield number, record, piece.size * (number + 1) // len(records)

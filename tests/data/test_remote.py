@@ -93,7 +93,7 @@ def test_a_stream_keeps_no_copy_and_resumes_within_its_own_files(web, kit, tmp_p
 def test_closing_does_not_wait_for_retries(stream, web, kit, tmp_path, monkeypatch):
     monkeypatch.setattr("cubit_jax.data.stream.BUNDLE_BYTES", 100)
     main(["prepare", kit.write(tmp_path / "a.jsonl", kit.texts(4)), "--out", str(tmp_path / "store")])
-    corpus = kit.corpus(f"{web.url}/{'a.jsonl' if stream else 'store'}", stream=stream, batch_size=1, seq_len=600)
+    corpus = kit.corpus(f"{web.url}/{'a.jsonl' if stream else 'store'}", stream=stream, batch_size=1, seq_len=400)
     monkeypatch.setattr("cubit_jax.data.files.RETRY_WAITS", (600,))
     batches, before = corpus.batches(0, 0, [0], None), set(threading.enumerate())
     next(batches)
