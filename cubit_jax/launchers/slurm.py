@@ -67,7 +67,7 @@ def script(job: Job, slurm: Slurm) -> str:
     return fill(
         "job.sbatch",
         directives="\n".join(f"#SBATCH {shlex.quote(option)}" for option in options),
-        signal=f"B:TERM@{job.grace}",
+        signal=f"B:USR1@{job.grace}",
         grace=job.grace,
         folder=_one_line(str(Path.cwd())),
         worker=shlex.quote(fill("worker.sh", grace=job.grace)),

@@ -12,8 +12,9 @@ from tempfile import TemporaryFile
 
 from cubit_jax.progress import say
 
-FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 143
-ORDERLY = {FINISHED, STOPPED, 130}
+FINISHED, FAILED, REFUSED, INTERRUPTED, STOPPED = 0, 1, 2, 130, 143
+ORDERLY = {FINISHED, INTERRUPTED, STOPPED}
+SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1  # Each asks for a stop. Slurm sends the last as a warning.
 LINGER = 10  # Seconds that a failed worker's peers get to exit: one of them may be about to name the cause.
 # Leads the workers' process group, and kills it when the launcher's end of the pipe closes, even by `kill -9`.
 GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"]
@@ -39,7 +40,7 @@ def supervise(
             if signals or (set(codes) <= ORDERLY and not resume):
                 how = "Stopped" if set(codes) <= ORDERLY else "Stopped, perhaps without saving"
                 say(f"{how}. The next start resumes from the last checkpoint.")
-                return 128 + signals[0] if signals else STOPPED
+                return INTERRUPTED if signal.SIGINT in signals else STOPPED
             action = f"Restart {attempt} of {restarts}." if attempt <= restarts else "No restarts are left."
             say(f"The workers ended with codes {sorted(set(codes))}. {action}")
     return FAILED
@@ -48,7 +49,7 @@ def supervise(
 @contextmanager
 def _caught_signals() -> Iterator[list[int]]:
     caught: list[int] = []
-    previous = {each: signal.signal(each, lambda n, _: caught.append(n)) for each in (signal.SIGTERM, signal.SIGINT)}
+    previous = {each: signal.signal(each, lambda n, _: caught.append(n)) for each in SIGNALS}
     try:
         yield caught
     finally:
@@ -77,7 +78,8 @@ def _attempt(commands: Callable[[], Commands], grace: float, relayed: bool, sign
                 asked = True
                 for child in children:
                     (child.stdin.close if relayed and child.stdin else child.terminate)()
-                say(f"Stopping: the workers have {grace:g} s to save. Ctrl-C twice kills them.")
+                hint = " Ctrl-C again kills them." if signal.SIGINT in signals else ""
+                say(f"Stopping: the workers have {grace:g} s to save.{hint}")
             ended = set(codes())
             if ended or asked:
                 deadline = min(deadline, time.monotonic() + (grace if ended <= ORDERLY else LINGER))

@@ -62,7 +62,7 @@ def test_a_job_that_cannot_succeed_is_not_requeued(rig, allocate, plan, code, st
 def test_the_time_limit_saves_then_requeues_unless_cancelled_or_used_up(rig, allocate, state, used, again):
     batch = allocate([["train", "train"]], state, used)
     rig.started(2)
-    batch.terminate()
+    batch.send_signal(signal.SIGUSR1)
     assert batch.wait() == 143
     assert rig.saves() == [[signal.SIGTERM]] * 2
     assert (rig.folder / "requeued").exists() == again
@@ -74,7 +74,7 @@ def test_sbatch_gets_the_script_of_the_dry_run(rig):
     text = (rig.folder / "got").read_text()
     assert text == slurm.script(JOB, REQUEST)
     options = {shlex.split(line)[1] for line in text.splitlines() if line.startswith("#SBATCH")}
-    assert {"--requeue", "--signal=B:TERM@30", "--gres=gpu:4", "--cpus-per-task=8", "--comment=a b"} < options
+    assert {"--requeue", "--signal=B:USR1@30", "--gres=gpu:4", "--cpus-per-task=8", "--comment=a b"} < options
     assert f"--output={rig.folder}/my 100%% run/logs/slurm-%j.log" in options
     assert slurm.log_folder(JOB).is_dir()
 
