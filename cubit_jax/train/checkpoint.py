@@ -77,19 +77,20 @@ def read(run: epath.Path, step: int, shapes: Parts) -> tuple[Parts, dict[str, An
 
 def read_latest(run: epath.Path, shapes: Parts, set_aside: bool = False) -> tuple[int, Parts, dict[str, Any]]:
     """The newest checkpoint that is whole. Nothing is set aside unless there is one."""
-    damaged = []
+    damaged = {}
     for step in reversed(saved_steps(run)):
         try:
             parts, notes = read(run, step, shapes)
             break
         except OSError as error:
             say(f"Checkpoint {step} is damaged: {error}")
-            damaged.append(run / "checkpoints" / str(step))
+            damaged[run / "checkpoints" / str(step)] = error
     else:
         raise UserError(f"{run} has no whole checkpoint" + ("; restore one from a copy" if damaged else " yet"))
     for path in damaged if set_aside and is_leader() else ():
         aside = run / "damaged" / f"{path.name}-{time.time_ns()}"
         aside.parent.mkdir(exist_ok=True)
+        aside.with_suffix(".txt").write_text(f"{damaged[path]}\n")  # On object storage, this makes the folder.
         path.rename(aside)
         say(f"Set {path} aside as {aside}")
     return step, parts, notes

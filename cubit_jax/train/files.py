@@ -3,7 +3,10 @@
 import os
 from os import PathLike
 
+import fsspec
 from etils import epath
+
+from cubit_jax.errors import UserError
 
 
 def is_remote(path: str | PathLike[str]) -> bool:
@@ -11,7 +14,13 @@ def is_remote(path: str | PathLike[str]) -> bool:
 
 
 def resolve(path: str | PathLike[str]) -> epath.Path:
-    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    if "://" not in os.fspath(path):
+        return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    if not os.fspath(path).startswith("gs://"):
+        raise UserError(f"{path} must be on a file system or under gs://, the one object store that Orbax writes to")
+    # Other processes write here too, so a remembered listing would be wrong.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(path)
 
 
 def write_whole(path: epath.Path, content: str | bytes) -> None:

@@ -8,7 +8,6 @@ import jax
 from etils import epath
 from jax import Array
 
-from cubit_jax import ops
 from cubit_jax.progress import progress
 from cubit_jax.train.cluster import is_leader, say
 from cubit_jax.train.hardware import peak_flops
@@ -31,7 +30,7 @@ class Report:
         epochs = f", {self._tokens * config.train.steps / corpus_tokens:.2f} epochs" if corpus_tokens else ""
         say(
             f"{config.model.mixer}: {model.parameter_count():,} parameters, {model.dtype.name}, "
-            f"implementation {ops.resolve_implementation(config.model.implementation)}\n"
+            f"implementation {trainer.implementation}\n"
             f"{trainer.mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}, "
             f"{self._tokens:,} tokens a step in {trainer.micro_batches} micro-batch(es){epochs} of {config.data.path}"
         )

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from cubit_jax import ops
 from cubit_jax.config import Config
+from cubit_jax.errors import UserError
 from cubit_jax.model.language_model import LanguageModel, Params
 from cubit_jax.ops.partition import on_cpu
 from cubit_jax.train.mesh import AXES, AnyMesh, place, row_sharding, row_shards
@@ -39,6 +40,15 @@ def micro_batches(config: Config, mesh: AnyMesh, cpu: bool) -> int:
     return config.train.accumulation or fewest
 
 
+def _implementation(config: Config) -> str:
+    model = config.model
+    heads: dict[str, Any] = {"dim": model.head_dim, "length": config.data.seq_len, "packed": model.mask_documents}
+    try:
+        return ops.resolve_implementation(model.implementation, dtype=compute_dtype(config), **heads)
+    except ValueError as error:
+        raise UserError(f"model.implementation: {error}") from None
+
+
 class Trainer:
     """The programs for one config on one mesh, which need not have real devices."""
 
@@ -48,6 +58,7 @@ class Trainer:
         with self._tracing():
             self.model = LanguageModel.abstract(config.model, compute_dtype(config))
             self.micro_batches = micro_batches(config, mesh, on_cpu())
+            self.implementation = _implementation(config)
         self.shapes: State = place(jax.eval_shape(self._start, self.model.params()), mesh)
         self.shardings: State = jax.tree.map(lambda x: x.sharding, self.shapes)
         self.per_device = NamedSharding(mesh, P(AXES))

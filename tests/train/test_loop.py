@@ -10,7 +10,7 @@ import pytest
 from etils import epath
 
 from cubit_jax.errors import UserError
-from cubit_jax.train import checkpoint, lease, weights
+from cubit_jax.train import checkpoint, files, lease, metrics, weights
 from cubit_jax.train.loop import train
 from cubit_jax.train.mesh import make_mesh, place
 from cubit_jax.train.report import Report
@@ -60,7 +60,7 @@ def test_a_damaged_checkpoint_is_set_aside(tiny, run, finished, logged, capsys, 
         log.write('{"step": 13, "lo')
     train(tiny(*SHORT), run)
     assert "Checkpoint 12 is damaged" in capsys.readouterr().err
-    assert len(list(run.glob("damaged/12-*"))) == 1 and logged(run) == logged(finished)
+    assert len(list(run.glob("damaged/12-*/params"))) == 1 and logged(run) == logged(finished)
 
 
 def test_nothing_is_touched_when_no_checkpoint_restores(tiny, run, finished, logged):
@@ -135,6 +135,20 @@ def test_steps_that_are_not_finite_change_nothing_and_end_the_run(tiny, run, fin
         train(tiny(*SHORT, "train.steps=100"), run)
     assert logged(run)[-1] == (22, None)
     np.testing.assert_equal(arrays(run, step=21), arrays(finished))
+
+
+def test_the_protocol_for_object_storage(tiny, finished, tmp_path, logged, monkeypatch):
+    """A local folder stands in for a bucket: commit files mark whole checkpoints, and the log is uploaded."""
+    for module in (checkpoint, files, lease, metrics):
+        monkeypatch.setattr(module, "is_remote", lambda path: str(path).startswith(str(tmp_path)))
+    (tmp_path / "tensorboard").mkdir()
+    train(tiny(*SHORT), tmp_path)
+    (tmp_path / "checkpoints/12/commit_success.txt").unlink()
+    assert checkpoint.saved_steps(tmp_path) == [3, 6, 9]
+    train(tiny(*SHORT), tmp_path)
+    assert logged(tmp_path) == logged(finished) and checkpoint.saved_steps(tmp_path) == [3, 6, 9, 12]
+    with pytest.raises(UserError, match="the one object store"):
+        train(tiny(), "s3://bucket/run")
 
 
 def test_a_dead_jobs_lease_on_another_machine_is_waited_out(tmp_path, monkeypatch):
