@@ -82,7 +82,7 @@ def _record(run: Run) -> Record:
         last = {"step": max((content["step"] for _, content in results), default=0)}
     elif last["step"] < train.steps or last.get("skipped"):
         why = "its loss was not finite at" if last.get("skipped") else "it has logged"
-        note = f"{name} is unfinished, so no table counts it: {why} step {last['step']:,} of {train.steps:,}."
+        note = f"{name} is unfinished, so it is not ranked: {why} step {last['step']:,} of {train.steps:,}."
         return Record(run, lines, False, {}, [note])
     figures, notes = {}, []
     scored = min(train.validation_batches * data.batch_size * data.seq_len, data.validation_tokens)
