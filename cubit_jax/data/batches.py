@@ -1,5 +1,6 @@
 """Batches from stores: each a function of the seed and the step alone."""
 
+import os
 import threading
 from collections.abc import Callable, Generator, Sequence
 from fractions import Fraction
@@ -71,9 +72,10 @@ def store_batches(
         return Batch(tokens, np.empty((len(rows), 0), np.int64))
 
     closed = threading.Event()
-    threads = 2 if all(store.shards[0].file.local for store in stores) else 32
+    # Threads hide the wait for a disk or a network. They add no speed otherwise.
+    threads = min((os.cpu_count() or 1) // 4 + 1, 8) if all(store.shards[0].file.local for store in stores) else 32
     steps = grain.MapDataset.range(step, 2**62).map(batch)
-    iterator = iter(steps.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)))
+    iterator = iter(steps.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 4)))
     try:
         while True:
             yield next(iterator)

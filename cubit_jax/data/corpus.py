@@ -11,7 +11,7 @@ from cubit_jax.data import split
 from cubit_jax.data.batches import Batch, store_batches
 from cubit_jax.data.config import DataConfig, Reading, Source
 from cubit_jax.data.files import File, find
-from cubit_jax.data.prepare import identity, locked, prepare
+from cubit_jax.data.prepare import WORK, identity, locked, prepare
 from cubit_jax.data.sources import Skips, bundles, documents, nothing_in, source_files, split_files
 from cubit_jax.data.store import Store, are_token_files, open_store, open_token_files, read_manifest
 from cubit_jax.data.stream import Streamed, stream_batches
@@ -73,7 +73,7 @@ def open_corpus(config: DataConfig, hosts: int = 1) -> Corpus:
         else:
             parts[name] = _cached_store(source, files, tokenizer, config.tokenizer, hosts)
         if source.validation_fraction and not len(parts[name].held):
-            say(f"{source.label} has too few distinct documents to hold any out, so it gets no validation loss.")
+            say(f"{source.label} has no documents to spare for validation, so it gets no validation loss.")
     stored = [part.tokens for part in parts.values() if isinstance(part, Store)]
     if 0 < len(stored) < len(parts):
         raise UserError("A streamed mixture cannot include tokenized corpora. Give their text, or drop data.stream.")
@@ -104,7 +104,7 @@ def read_tokens(path: str, tokenizer: Tokenizer, config: DataConfig, limit: int 
 
 def _existing_store(source: Source) -> Store | None:
     for path in source.paths:
-        if "://" not in path and find(f"{path}/.preparing/settings.json") and not read_manifest(path):
+        if "://" not in path and find(f"{path}/{WORK}/settings") and not read_manifest(path):
             raise UserError(f"{path} is only partly prepared. Run the same `cubit prepare` again to finish it.")
     if len(source.paths) == 1:
         return open_store(source.paths[0])

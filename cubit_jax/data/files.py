@@ -154,7 +154,7 @@ def list_files(url: str) -> list[File]:
         ours = [f"{name}/" for name in folders if len(name) > fixed and _ours(_ask(fs.ls, name, detail=True))]
         matches = [found[name] for name in sorted(found) if not name.startswith(tuple(ours))]
     if not matches:
-        raise UserError(f"Nothing is at {url}. Name a file, a folder, a glob or a token store.")
+        raise UserError(f"Nothing is at {url}. Give the path of a file, a folder, a glob or a token store.")
     seen: set[str] = set()
     return [file for match in matches for file in _walk(fs, match, seen, set())]
 

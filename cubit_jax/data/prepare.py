@@ -4,13 +4,14 @@ import io
 import json
 import os
 import shutil
+import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import count
+from functools import cached_property
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,14 +22,15 @@ from cubit_jax.data import split
 from cubit_jax.data.config import Source
 from cubit_jax.data.files import File, Piece
 from cubit_jax.data.sources import Document, Skips, bundles, documents, nothing_in, source_files, split_files
-from cubit_jax.data.store import VERSION, are_token_files, checksums, open_store, read_manifest, sha
+from cubit_jax.data.store import BLOCK, VERSION, are_token_files, open_store, read_manifest, sha
 from cubit_jax.data.tokenizer import Tokenizer, digest
 from cubit_jax.errors import UserError
 from cubit_jax.progress import progress, say
 
 JOB_BYTES = 2**25  # The least source that a host takes at a time, and the most tokens in a shard of it.
 BUNDLE_BYTES = 2**20
-FEW_DOCUMENTS = 10**6
+FEW_DOCUMENTS = 10**6  # Past this, a hash alone decides the split, and no list of all documents is held.
+WORK = ".preparing"
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -69,44 +71,48 @@ def identity(source: Source, files: list[File], tokenizer: Tokenizer) -> str:
 
 @dataclass(frozen=True)
 class Job:
-    """Consecutive pieces that one host turns into one or more shards."""
+    """Consecutive pieces that one host turns into shards of about `limit` tokens."""
 
     number: int
     pieces: list[Piece]
     source: Source
     out: Path
+    limit: int
+    settings: str
 
-    def receipts(self) -> list[dict]:
-        """Of the shards that are finished, whole, and made from the files as they now are."""
-        found, key = [], self.key()
-        for part in count():
-            path = self.out / ".preparing" / f"{self.name(part)}.json"
-            receipt = json.loads(path.read_text()) if path.exists() else {}
-            if receipt.get("key") != key or (receipt["skipped"] and not self.source.skip_bad):
-                break
-            if not (shard := self.out / receipt["name"]).exists() or shard.stat().st_size != receipt["bytes"]:
-                break
-            found.append(receipt)
-            if receipt["last"]:
-                break
-        return found
-
+    @cached_property
     def key(self) -> str:
-        return digest([(p.file.url, p.file.size, p.file.stamp, p.start, p.stop) for p in self.pieces])
+        return digest(
+            self.settings, self.limit, [(p.file.url, p.file.size, p.file.stamp, p.start) for p in self.pieces]
+        )
 
     def name(self, part: int) -> str:
         return f"tokens-{self.number:05}-{part:04}.bin"
 
-    def run(self, tokenizer: Tokenizer, limit: int, workers: int, skips: Skips, report: Callable[[int], None]) -> None:
-        receipts = self.receipts()
-        if receipts and receipts[-1]["last"]:
-            return
-        piece, record = receipts[-1]["next"] if receipts else (0, 0)
-        read = (
-            (index, document)
-            for index in range(piece, len(self.pieces))
-            for document in documents(self.pieces[index], self.source, record if index == piece else 0)
-        )
+    def complete(self) -> bool:
+        return any(receipt["last"] for receipt in self.receipts())
+
+    def receipts(self) -> Iterator[dict]:
+        """Of the shards that are finished, whole, and made from the files as they now are."""
+        for name in map(self.name, count()):
+            try:
+                receipt = json.loads((self.out / WORK / f"{name}.json").read_text())
+                whole = (self.out / name).stat().st_size == receipt["bytes"]
+            except FileNotFoundError:
+                return
+            if not whole or receipt["key"] != self.key or (receipt["skipped"] and not self.source.skip_bad):
+                return
+            yield receipt
+            if receipt["last"]:
+                return
+
+    def _documents(self, start: int, record: int) -> Iterator[tuple[int, Document]]:
+        for index in range(start, len(self.pieces)):
+            yield from ((index, found) for found in documents(self.pieces[index], self.source, record))
+            record = 0
+
+    def run(self, tokenizer: Tokenizer, workers: int, skips: Skips) -> Iterator[int]:
+        """Writes the shards that are missing, and yields the bytes of source that are done."""
 
         def encode(bundle: list[tuple[int, Document]]) -> tuple[list[tuple[int, Document]], np.ndarray, np.ndarray]:
             sound = [document for _, document in bundle if not document.problem]
@@ -114,12 +120,13 @@ class Job:
             index = [(document.key, document.size, len(row) + 1) for document, row in zip(sound, rows, strict=True)]
             return bundle, split.join(rows, tokenizer.eot, tokenizer.dtype), np.array(index, "<i8").reshape(-1, 3)
 
-        encoded = ahead(encode, bundles(read, lambda item: item[1].size + 64, BUNDLE_BYTES), workers, workers + 1)
-        before = np.cumsum([0] + [piece.size for piece in self.pieces])
-        for part in count(len(receipts)):
-            name, indices, skipped, last = self.name(part), [np.empty((0, 3), "<i8")], skips.count, True
-            work = self.out / ".preparing" / name
-            Path(f"{work}.json").unlink(missing_ok=True)
+        receipts, before = list(self.receipts()), np.cumsum([0] + [piece.size for piece in self.pieces])
+        piece, record = receipts[-1]["next"] if receipts else (0, 0)
+        read = bundles(self._documents(piece, record), lambda item: item[1].size + 64, BUNDLE_BYTES)
+        encoded, itemsize = ahead(encode, read, workers, workers + 1), tokenizer.dtype.itemsize
+        for name in map(self.name, count(len(receipts))):
+            indices, skipped, work = [np.empty((0, 3), "<i8")], skips.count, self.out / WORK
+            (work / f"{name}.json").unlink(missing_ok=True)
             with _atomic(self.out / name) as shard:
                 for bundle, tokens, index in encoded:
                     shard.write(tokens.data)
@@ -127,20 +134,17 @@ class Job:
                     for _, document in bundle:
                         skips.keep(document)
                     piece, record = bundle[-1][0], document.record + 1
-                    report(int(before[piece]) + document.done)
-                    if shard.tell() >= limit * tokens.itemsize:
-                        last = False
+                    yield int(before[piece]) + document.done
+                    if shard.tell() >= self.limit * itemsize:
                         break
-                size = shard.seek(0, os.SEEK_END)
-                shard.seek(0)
-                blocks = iter(lambda: shard.read(2**22), b"")
-                sums = [value for block in blocks for value in checksums(memoryview(block), tokenizer.dtype.itemsize)]
-            _write(Path(f"{work}.sums"), _npy(np.array(sums, "<u4")))
-            _write(Path(f"{work}.index"), _npy(np.concatenate(indices)))
-            receipt = {"key": self.key(), "name": name, "bytes": size, "documents": sum(map(len, indices))}
-            receipt |= {"skipped": skips.count - skipped, "next": (piece, record), "last": last}
-            _write(Path(f"{work}.json"), json.dumps(receipt).encode())
-            if last:
+                size, _ = shard.tell(), shard.seek(0)
+                sums = [zlib.crc32(shard.read(BLOCK * itemsize)) for _ in range(0, size, BLOCK * itemsize)]
+            _write(work / f"{name}.sums", _npy(np.array(sums, "<u4")))
+            _write(work / f"{name}.index", _npy(np.concatenate(indices)))
+            receipt = {"key": self.key, "name": name, "bytes": size, "documents": sum(map(len, indices))}
+            receipt |= {"skipped": skips.count - skipped, "next": (piece, record), "last": size < self.limit * itemsize}
+            _write(work / f"{name}.json", json.dumps(receipt).encode())
+            if receipt["last"]:
                 return
 
 
@@ -157,40 +161,29 @@ def prepare(
     out, key = Path(out).expanduser(), identity(source, files, tokenizer)
     if manifest := _finished(out, key):
         return manifest
-    pieces = split_files(files)
+    pieces, settings = split_files(files), digest(VERSION, source.text_field, source.filter, tokenizer.fingerprint)
     size = max(JOB_BYTES, 2 ** (sum(piece.size for piece in pieces) // 1024).bit_length())
-    jobs = [Job(i, own, source, out) for i, own in enumerate(bundles(pieces, lambda piece: piece.size, size))]
-    _claim(
-        out,
-        {
-            "version": VERSION,
-            "text field": source.text_field,
-            "filter": source.filter,
-            "tokenizer": tokenizer.fingerprint,
-        },
-    )
-    mine = [job for job in jobs[host::hosts] if not _complete(job)]
-    if len(mine) < len(jobs[host::hosts]) or any(job.receipts() for job in mine):
+    shares = bundles(pieces, lambda piece: piece.size, size)
+    jobs = [Job(number, share, source, out, size, settings) for number, share in enumerate(shares)]
+    _claim(out, settings)
+    if any(any(job.receipts()) for job in jobs[host::hosts]):
         say(f"Resuming: the finished shards in {out} are kept.")
-    sizes, skips = np.cumsum([0] + [sum(piece.size for piece in job.pieces) for job in mine]), Skips()
-    with progress("Tokenizing, MB", int(sizes[-1]) // 10**6 + 1) as update:
-        for job, before in zip(mine, sizes.tolist(), strict=False):
-            with locked(out / ".preparing" / f"{job.number}.lock"):
-                if (out / "store.json").exists():
-                    break
-                report = partial(lambda before, done: update((before + done) // 10**6), before)
-                job.run(tokenizer, size, workers or min(os.cpu_count() or 1, 32), skips, report)
+    mine, skips = [job for job in jobs[host::hosts] if not job.complete()], Skips()
+    edges = list(accumulate((sum(piece.size for piece in job.pieces) for job in mine), initial=0))
+    with progress("Tokenizing, MB", edges[-1] // 10**6 + 1) as update:
+        for job, before in zip(mine, edges, strict=False):
+            with locked(out / WORK / f"{job.number}.lock"):
+                if not (out / "store.json").exists() and not job.complete():  # The same command may be running twice.
+                    for done in job.run(tokenizer, workers or min(os.cpu_count() or 1, 32), skips):
+                        update((before + done) // 10**6)
+    skips.report()
     with locked(out / ".lock"):
         if not (out / "store.json").exists():
-            if not all(map(_complete, jobs)):
+            if not all(job.complete() for job in jobs):
                 return None
             _finish(out, [receipt for job in jobs for receipt in job.receipts()], source, files, tokenizer, key)
-        shutil.rmtree(out / ".preparing", ignore_errors=True)
+        shutil.rmtree(out / WORK, ignore_errors=True)
     return read_manifest(str(out))
-
-
-def _complete(job: Job) -> bool:
-    return any(receipt["last"] for receipt in job.receipts())
 
 
 def _finished(out: Path, key: str) -> dict | None:
@@ -203,30 +196,23 @@ def _finished(out: Path, key: str) -> dict | None:
     return manifest
 
 
-def _claim(out: Path, settings: dict) -> None:
+def _claim(out: Path, settings: str) -> None:
     """Makes the folder ours, unless it holds anything but an earlier try with the same settings."""
-    if out.is_file() or (out.exists() and (names := set(os.listdir(out))) and not names & {".preparing", "store.json"}):
+    if out.is_file() or (out.exists() and (names := set(os.listdir(out))) and not names & {WORK, "store.json"}):
         raise UserError(f"{out} is neither empty nor a token store. Choose a new folder for --out.")
-    (out / ".preparing").mkdir(parents=True, exist_ok=True)
+    (out / WORK).mkdir(parents=True, exist_ok=True)
     with locked(out / ".lock"):
-        path = out / ".preparing" / "settings.json"
-        if path.exists() and any(out.glob("tokens-*.bin")) and not (out / "store.json").exists():
-            earlier = json.loads(path.read_text())
-            if others := [name for name in settings if earlier.get(name) != settings[name]]:
-                raise UserError(f"{out} was begun with another {others[0]}. Delete it, or choose another --out.")
-        elif path.parent.exists():
-            _write(path, json.dumps(settings).encode())
+        (path := out / WORK / "settings").parent.mkdir(exist_ok=True)  # Another host may just have finished.
+        if path.exists() and path.read_text() != settings and any(p.stat().st_size for p in out.glob("tokens-*.bin")):
+            raise UserError(f"{out} was begun with another tokenizer, field or filter. Delete it, or change --out.")
+        _write(path, settings.encode())
 
 
 def _finish(out: Path, receipts: list[dict], source: Source, files: list[File], tokenizer: Tokenizer, key: str) -> None:
     shards = {receipt["name"]: receipt["bytes"] // tokenizer.dtype.itemsize for receipt in receipts if receipt["bytes"]}
     if not shards:
-        for receipt in receipts:
-            (out / receipt["name"]).unlink()
-        shutil.rmtree(out / ".preparing")
-        (out / ".preparing").mkdir()
         raise nothing_in(source)
-    work, total = out / ".preparing", sum(receipt["documents"] for receipt in receipts)
+    work, total = out / WORK, sum(receipt["documents"] for receipt in receipts)
     held = _hold_out((np.load(work / f"{name}.index") for name in shards), total, source)
     listing = [{"path": file.url, "bytes": file.size} for file in files]
     tokenizer.save(work)
@@ -276,7 +262,7 @@ def _hold_out(indices: Iterable[np.ndarray], total: int, source: Source) -> np.n
 @contextmanager
 def _atomic(path: Path) -> Iterator[Any]:
     """A file that appears whole or not at all, also after a power cut."""
-    draft = (path.parent if path.parent.name == ".preparing" else path.parent / ".preparing") / f"{path.name}.draft"
+    draft = (path.parent if path.parent.name == WORK else path.parent / WORK) / f"{path.name}.draft"
     with draft.open("w+b") as stream:
         yield stream
         stream.flush()

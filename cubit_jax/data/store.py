@@ -12,7 +12,6 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 
@@ -32,10 +31,6 @@ def damaged(url: str, how: str) -> UserError:
     return UserError(f"{url} {how}. Copy it again, or delete its folder and prepare the corpus again.")
 
 
-def checksums(data: Any, itemsize: int) -> list[int]:
-    return [zlib.crc32(data[at : at + BLOCK * itemsize]) for at in range(0, len(data), BLOCK * itemsize)]
-
-
 class Shard:
     """A file of tokens: memory-mapped if it is local, and read by range if not."""
 
@@ -52,7 +47,8 @@ class Shard:
         first, last, size = start // BLOCK, -(-stop // BLOCK), self.dtype.itemsize
         low, high = self.header + first * BLOCK * size, self.header + last * BLOCK * size
         data = self.file.read(low, high) if self.view is None else self.view[low:high]
-        if self.sums is not None and checksums(data, size) != self.sums[first:last].tolist():
+        blocks = (data[at : at + BLOCK * size] for at in range(0, len(data), BLOCK * size))
+        if self.sums is not None and list(map(zlib.crc32, blocks)) != self.sums[first:last].tolist():
             raise damaged(self.file.url, f"has changed since it was written, between bytes {low:,} and {high:,}")
         return np.frombuffer(data, self.dtype, stop - start, start % BLOCK * size)
 
@@ -177,10 +173,8 @@ def open_token_files(label: str, files: list[File], tokenizer: Tokenizer, fracti
     _allow_open_files()
     urls = dict.fromkeys(file.url[:-4] + ".bin" if file.name.endswith(".idx") else file.url for file in files)
     store = Store(label, [_foreign_shard(url) for url in urls], tokenizer)
-    ends = [
-        (low, high) for a, b in pairwise(store.edges) for low, high in ((a, min(a + BLOCK, b)), (max(a, b - BLOCK), b))
-    ]
-    content = digest(store.edges, [sha(store.read(*end).tobytes()) for end in ends])
+    middles = [store.read((a + b) // 2, min((a + b) // 2 + BLOCK, b)) for a, b in pairwise(store.edges)]
+    content = digest(store.edges, sha(np.concatenate(middles).tobytes()))
     named = [i for i, shard in enumerate(store.shards) if re.search(r"(\b|_)val(id|idation)?(\b|_)", shard.file.name)]
     if 0 < len(named) < len(store.shards):
         return store.hold_out(np.array([(store.edges[i], store.shards[i].tokens) for i in named]), content)
@@ -197,11 +191,10 @@ def _foreign_shard(url: str) -> Shard:
         magic, version, code, sequences = struct.unpack("<9sQBQ", index.read(0, 26).ljust(26))
         if magic != b"MMIDIDX\0\0" or version != 1 or code not in MEGATRON or index.size < 34 + 12 * sequences:
             raise UserError(f"{index.url} is not a whole Megatron index of version 1 with uint16 or int32 tokens.")
-        size, offset = (
-            int.from_bytes(index.read(34 + end * sequences - n, 34 + end * sequences), "little")
-            for end, n in ((4, 4), (12, 8))
-        )
-        return Shard(file, MEGATRON[code], offset // np.dtype(MEGATRON[code]).itemsize + size if sequences else 0)
+        end = 34 + 12 * sequences  # The header, then each sequence's length, then its offset in bytes.
+        last, offset = index.read(30 + 4 * sequences, 34 + 4 * sequences), index.read(end - 8, end)
+        tokens = int.from_bytes(offset, "little") // np.dtype(MEGATRON[code]).itemsize + int.from_bytes(last, "little")
+        return Shard(file, MEGATRON[code], tokens if sequences else 0)
     magic, version, tokens = struct.unpack("<iiI", file.read(0, 12).ljust(12))
     if (magic, version) not in LLMC:
         raise UserError(f"{url} is binary, with neither an llm.c header nor a Megatron .idx file beside it.")

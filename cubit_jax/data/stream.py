@@ -91,7 +91,9 @@ class Stream:
         self.corpus, self.share, self.seed = corpus, share, seed
         *self.place, self.offset = cursor
         self.reader = self._documents(*self.place)
-        self.bundles = bundles(self.reader, lambda item: len(item[1]) + 64, min(BUNDLE_BYTES, corpus.sizes[share].sum()))
+        self.bundles = bundles(
+            self.reader, lambda item: len(item[1]) + 64, min(BUNDLE_BYTES, corpus.sizes[share].sum())
+        )
         self.queue: deque[tuple[list[int], np.ndarray]] = deque()
 
     def _documents(self, borrowed: int, turn: int, record: int) -> Generator[tuple[list[int], str], None, None]:

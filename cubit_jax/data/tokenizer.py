@@ -19,7 +19,7 @@ from cubit_jax.errors import UserError
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
 PROBE = "Cubit's 12345 ﬁne CAFÉS, cafe\u0301s\n\n\t  and 核 🙂."
 CUT = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
-CUT_EVERY = 8192
+CUT_EVERY = 2**16
 
 
 class Tokenizer:
@@ -157,7 +157,7 @@ def _splits_at_spaces(inner: tokenizers.Tokenizer) -> bool:
 
 
 def _cut(text: str) -> Iterator[str]:
-    """The library spends one core and some 100 bytes a character on a text, so a book goes in by the page."""
+    """The library spends one core and some 100 bytes a character on a text, so a book goes in by the chapter."""
     start = 0
     while match := CUT.search(text, start + CUT_EVERY):
         yield text[start : match.start()]
