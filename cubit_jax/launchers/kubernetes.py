@@ -25,7 +25,7 @@ def manifest(job: Job, pods: Pods) -> str:
         raise UserError(f"--volume {pods.volume} is not CLAIM:/mount/point, such as training:/data.")
     if not job.in_bucket and not (claim and Path(posixpath.normpath(job.run_dir)).is_relative_to(mount)):
         raise UserError(
-            f"{job.run_dir} would be lost with its pod. Give a gs:// or s3:// folder, "
+            f"{job.run_dir} would be lost with its pod. Give a gs:// folder, "
             "or one below the mount point of --volume CLAIM:/mount/point."
         )
     volumes: list[dict[str, object]] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]  # For NCCL.

@@ -42,6 +42,8 @@ def _join() -> None:
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from `Signals`.
     jax.distributed.initialize(address, heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT, **options)
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":  # A cached program deadlocks in Gloo's collectives.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 @contextmanager
@@ -82,21 +84,22 @@ def gather(x: Any) -> np.ndarray:
 
 
 class Signals:
-    """Turns SIGTERM and SIGINT into a request to stop. A second SIGINT kills."""
+    """From `catch` to `close`, turns SIGTERM and SIGINT into a request to stop. A second SIGINT kills."""
 
-    received = 0
+    def __init__(self) -> None:
+        self.received = 0
+        self._before: dict[signal.Signals, Any] = {}
 
-    def __enter__(self) -> "Signals":
+    def catch(self) -> None:
         handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
         self._before = {number: signal.signal(number, self._note) for number in handled}
-        return self
 
     def _note(self, number: int, _: Any) -> None:
         self.received = number
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
 
-    def __exit__(self, *_: Any) -> None:
+    def close(self) -> None:
         for number, handler in self._before.items():
             signal.signal(number, signal.SIG_IGN if self.received and jax.process_count() > 1 else handler)
 

@@ -42,7 +42,7 @@ def train(config: Config, run_dir: str | PathLike[str]) -> Outcome:
             stack.enter_context(lease(folder))
         corpus = open_corpus(config.data, jax.process_count())
         trainer = Trainer(config.for_vocabulary(corpus.tokenizer.vocab_size), mesh, corpus.tokenizer.eot)
-        signals = stack.enter_context(cluster.Signals())
+        signals = stack.enter_context(closing(cluster.Signals()))
         watchdog = stack.enter_context(cluster.Watchdog(config.train.stall_timeout))
         cluster.gather(True)  # Nobody reads the folder until the leader holds it.
         begin = start(folder, trainer, corpus)
@@ -68,6 +68,7 @@ def _run(
     validation = {name: stream for name, stream in begin.run.validation().items() if len(stream) > 1}
     beat("compiling")
     advance, batch, saved_at = trainer.lower().compile(), next(feed), time.monotonic()
+    signals.catch()  # Until now there was nothing to save.
     report.resume_clock()
     with ExitStack() as profiling:
         for step in range(begin.step + 1, config.steps + 1):
