@@ -15,15 +15,15 @@ from pathlib import Path
 
 import numpy as np
 
-L1 = 0.05  # NOTEARS gets the solver's l1, so that the two minimise the same objective.
-FIRST_SEED = 1000  # The controller was tuned on seeds below 100.
+METHODS = "solver", "notears", "dagma", "notears-0.05"  # At their defaults; the last has the solver's l1.
+FIRST_SEED = 2000  # The controller was tuned on lower seeds.
 
 
 def load(method):
     if method == "solver":
         from cubit_jax.dag.solver import fit
 
-        return lambda data: fit(data, l1=L1).weights
+        return fit
     if method == "dagma":
         from dagma.linear import DagmaLinear
 
@@ -31,7 +31,7 @@ def load(method):
     from castle.algorithms import Notears
 
     def notears(data):
-        model = Notears(lambda1=L1)
+        model = Notears(lambda1=0.05) if method == "notears-0.05" else Notears()
         model.learn(data)
         return np.array(model.causal_matrix)
 
@@ -62,7 +62,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--python", default=sys.executable, help="an interpreter that has the baselines")
     parser.add_argument("--sizes", type=int, nargs="+", default=[20, 50, 100])
-    parser.add_argument("--graphs", type=int, nargs="+", default=[6, 3, 2], help="how many of each size")
+    parser.add_argument("--graphs", type=int, nargs="+", default=[5, 2, 1], help="how many of each size")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS[:3])
     parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.work:
@@ -73,10 +74,10 @@ def main():
     for p, graphs in zip(args.sizes, args.graphs, strict=False):
         rngs = [np.random.default_rng([p, FIRST_SEED + index]) for index in range(graphs)]
         cases = [(truth := random_graph(p, 2 * p, rng), simulate(truth, 1000, rng)) for rng in rngs]
-        for method, python in ("solver", sys.executable), ("notears", args.python), ("dagma", args.python):
+        for method in args.methods:
             rows = []
             for truth, data in cases:
-                found, seconds = measure(python, method, data)
+                found, seconds = measure(sys.executable if method == "solver" else args.python, method, data)
                 rows.append((*score(found, truth), seconds))
             shd, precision, recall, seconds = np.mean(rows, 0)
             each = ", ".join(str(row[0]) for row in rows)

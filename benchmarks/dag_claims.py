@@ -14,10 +14,10 @@ import numpy as np
 
 from cubit_jax.dag.depth import blocks_needed
 from cubit_jax.dag.executor import Executor, decode, encode, stack
-from cubit_jax.dag.graphs import random_graph, random_state, score, simulate
+from cubit_jax.dag.graphs import random_graph, score, simulate
 from cubit_jax.dag.solver import fit, follow
 from cubit_jax.dag.table import edge_matrix, read_edges, read_table
-from cubit_jax.dag.update import Controls, State, update
+from cubit_jax.dag.update import Controls, State, random_state, update
 
 LITERAL = 20  # Larger cases run on the solver alone.
 
@@ -102,7 +102,7 @@ def recovery(args):
         cases[path.stem] = edge_matrix(read_edges(path.with_stem(f"{path.stem}_truth")), names), data
     row("Graph", "p", "Edges", "Solver", "Transformer", "SHD between them", header=True)
     for name, (truth, data) in cases.items():
-        found = [fit(data, transformer=literal).weights for literal in (False, True)[: 1 + (len(truth) <= LITERAL)]]
+        found = [fit(data, transformer=literal) for literal in (False, True)[: 1 + (len(truth) <= LITERAL)]]
         cells = ["{} / {:.2f} / {:.2f}".format(*score(weights, truth)) for weights in found]
         row(name, len(truth), truth.sum(), *cells, *([score(*found).shd] if found[1:] else ["not run", ""]))
 

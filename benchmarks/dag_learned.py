@@ -1,6 +1,6 @@
 """The paper's claim 5: small models trained on the update at p = 5, beside the constructed block.
 
-    python benchmarks/dag_learned.py [--steps 2500]
+    python benchmarks/dag_learned.py [--steps 1200]
 
 The mixers are causal, so a model reads the tokens twice and answers from the second copy. The five variables take
 random places among ten channels, so that every input and output used at p = 10 has been trained.
@@ -15,8 +15,7 @@ import optax
 from flax import nnx
 
 from cubit_jax.dag.executor import Executor, decode, encode
-from cubit_jax.dag.graphs import random_state
-from cubit_jax.dag.update import update
+from cubit_jax.dag.update import random_state, update
 from cubit_jax.model import Block, ModelConfig
 
 SLOTS, WIDTH, REPEATS, BATCH = 10, 64, 4, 32
@@ -82,7 +81,7 @@ def train(mixer, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--steps", type=int, default=1200)
     steps = parser.parse_args().steps
     tests = [sample(p, 500, np.random.default_rng(p)) for p in (5, 10)]
     print("| Model | W, p = 5 | α, p = 5 | W, p = 10 | α, p = 10 |\n" + "|---" * 5 + "|")

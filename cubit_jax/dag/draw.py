@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
 POSITIVE, NEGATIVE = "#1f6fb4", "#d1495b"
+CELL = 1.7, 0.75  # Inches for each variable.
 
 
 def _layout(weights: np.ndarray) -> np.ndarray:
@@ -26,10 +27,19 @@ def _layout(weights: np.ndarray) -> np.ndarray:
     return np.stack([x, y], 1)
 
 
+def _bend(places: np.ndarray, i: int, j: int) -> float:
+    """The gentlest arc from i to j that keeps clear of the other labels, or else comes closest to it."""
+    bends, t = np.array([0, 0.06, -0.06, 0.12, -0.12, 0.2, -0.2, 0.3, -0.3]), np.linspace(0, 1, 40)[:, None]
+    dx, dy = step = places[j] - places[i]
+    arcs = places[i] + t * step + 2 * t * (1 - t) * bends[:, None, None] * (dy, -dx)
+    gaps = np.abs(arcs[:, :, None] - np.delete(places, [i, j], 0)) / (0.5, 0.22)
+    return bends[gaps.max(-1).min((1, 2), initial=1).argmax()]
+
+
 def draw(path: Path, names: list[str], weights: np.ndarray) -> None:
     places = _layout(weights)
     low, high = places.min(0) - (0.5, 0.9), places.max(0) + (0.5, 0.6)  # noqa: RUF005
-    inches = np.maximum((high - low) * (1.7, 0.75), (3, 2))
+    inches = np.maximum((high - low) * CELL, (3, 2))
     figure = Figure(figsize=inches, dpi=min(130, 6000 / inches.max()))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(low[0], high[0]), ylim=(low[1], high[1]))
     axes.set_axis_off()
@@ -40,7 +50,6 @@ def draw(path: Path, names: list[str], weights: np.ndarray) -> None:
     ]
     figure.draw_without_rendering()  # Sizes the boxes, at which the arrows stop.
     for i, j in np.argwhere(weights):
-        span = places[j, 0] - places[i, 0]
         arrow = FancyArrowPatch(
             places[i],
             places[j],
@@ -48,7 +57,7 @@ def draw(path: Path, names: list[str], weights: np.ndarray) -> None:
             patchB=labels[j].get_bbox_patch(),
             arrowstyle="-|>",
             mutation_scale=13,
-            connectionstyle=f"arc3,rad={0 if span == 1 else 0.45 / span}",  # Bends around the layers between.
+            connectionstyle=f"arc3,rad={_bend(places * CELL, i, j)}",
             color=POSITIVE if weights[i, j] > 0 else NEGATIVE,
             linewidth=0.5 + 2 * abs(weights[i, j]) / np.abs(weights).max(),
             zorder=4,

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cubit_jax.dag.update import Controls, State
-
 
 class Score(NamedTuple):
     shd: int  # Structural Hamming distance: missing, extra and reversed edges count one each.
@@ -27,21 +25,11 @@ def simulate(graph: np.ndarray, rows: int, rng: np.random.Generator) -> np.ndarr
     return rng.normal(size=(rows, len(graph))) @ np.linalg.inv(np.eye(len(graph)) - weights)
 
 
-def random_state(p: int, rng: np.random.Generator) -> tuple[State, Controls]:
-    """An input for one update, as float64 NumPy arrays. Its W has cycles, and h is of order one at any p."""
-    samples = rng.normal(size=(2 * p, p))
-    mask = (rng.random((p, p)) < 0.8) * (1 - np.eye(p))
-    weights = mask * rng.normal(size=(p, p)) * 0.8 / p**0.5
-    alpha, rho, gamma, shrink = rng.uniform([0, 0.1, 0.02, 0], [2, 2, 0.2, 0.05])
-    state = State._make([samples.T @ samples / (2 * p), mask, weights, alpha])
-    return state, Controls(rho, gamma, shrink, np.float64(rng.integers(2)))
-
-
-def prune(weights: np.ndarray, threshold: float) -> np.ndarray:
-    """Keeps the edges stronger than `threshold`, strongest first, except any that would close a cycle."""
+def prune(weights: np.ndarray) -> np.ndarray:
+    """Keeps the edges, strongest first, except any that would close a cycle."""
     kept = np.zeros_like(weights)
     reaches = np.eye(len(weights), dtype=bool)
-    for i, j in strongest_first(weights * (np.abs(weights) > threshold)):
+    for i, j in strongest_first(weights):
         if not reaches[j, i]:
             kept[i, j] = weights[i, j]
             if not reaches[i, j]:

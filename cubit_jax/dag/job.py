@@ -55,11 +55,9 @@ def fit_table(
         )
     say(f"Fitting {len(names)} variables to {len(data):,} rows with the {engine}.")
     with progress("fit", 100) as report:
-        weights, settled = fit(
+        weights = fit(
             data, forbidden=forbidden, l1=l1, threshold=threshold, transformer=engine == "transformer", report=report
         )
-    if not settled:
-        say("The last stage ran out of steps before it settled. Columns of more similar scale converge sooner.")
     write_edges(out, names, weights)
     if plot:
         from cubit_jax.dag.draw import draw

@@ -7,25 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from cubit_jax.dag.executor import Executor, decode, encode, steer
 from cubit_jax.dag.graphs import prune
 from cubit_jax.dag.update import Controls, Slopes, State, descend, slopes
 
-
-class Route(NamedTuple):
-    first_rho: float
-    boost: float  # A factor on l1 while ρ < EARLY_RHO.
-
-
-# The problem is not convex, so it is solved from W = 0 by three routes, and the lowest objective wins.
-ROUTES = Route(1e-2, 1.0), Route(1e-2, 8.0), Route(1e3, 1.0)
-EARLY_RHO = 50
-# ρ grows tenfold a stage up to LAST_RHO, and past it only while h > H_TOLERANCE.
-LAST_RHO, MAX_RHO, H_TOLERANCE = 1e6, 1e16, 1e-3
-# A stage ends when WINDOW trials lower the objective by less than TOLERANCE for each variable.
-WINDOW, TOLERANCE, MAX_TRIALS = 50, 1e-5, 3000
+# The problem is not convex, so it is solved from W = 0 once for each first ρ, and the lower objective wins.
+FIRST_RHOS = 1e-2, 1e3
+H_TOLERANCE, MAX_RHO = 1e-6, 1e16  # ρ grows tenfold a stage until one of these is reached.
+# A stage ends when WINDOW trials lower the objective by less than TOLERANCE for each variable, or at MAX_TRIALS.
+WINDOW, TOLERANCE, MAX_TRIALS = 50, 1e-6, 3000
 MEMORY = 10  # A step must improve on the worst of this many objectives before it.
 
 
@@ -40,35 +31,25 @@ class Run(NamedTuple):
     mark: Array  # The objective when this window began.
     trials: Array  # In this stage.
     updates: Array
-    settled: Array  # Whether the latest stage met TOLERANCE.
     done: Array
 
 
-class Fit(NamedTuple):
-    weights: np.ndarray  # Thresholded and acyclic.
-    settled: bool  # False if the last stage ran out of trials.
-
-
-def _objective(state: State, at: Slopes, controls: Controls, l1: Array) -> Array:
+def _objective(state: State, at: Slopes, controls: Controls, l1: float) -> Array:
     return at.loss + l1 * jnp.abs(state.weights).sum() + at.h * (state.alpha + controls.rho * at.h / 2)
 
 
-def _l1(l1: float, route: Route, rho: ArrayLike) -> Array:
-    return l1 * jnp.where(jnp.less(rho, EARLY_RHO), route.boost, 1)
-
-
 @jax.jit
-def _start(covariance: Array, mask: Array, block: Executor | None, l1: float, route: Route) -> Run:
+def _start(covariance: Array, mask: Array, block: Executor | None, l1: float, first_rho: float) -> Run:
     zero, nothing, loss = jnp.zeros(()), jnp.zeros_like(covariance), jnp.trace(covariance) / 2
     state, here = State(covariance, mask.astype(float), nothing, zero), Slopes(loss, -covariance, zero, nothing)
-    rho, gamma = zero + route.first_rho, 1 / loss
-    controls = Controls(rho, gamma, gamma * _l1(l1, route, rho), zero)
+    rho, gamma = zero + first_rho, 1 / loss
+    controls = Controls(rho, gamma, gamma * l1, zero)
     stream = None if block is None else encode(state, controls)
-    count, no = jnp.zeros((), int), jnp.zeros((), bool)
-    return Run(state, stream, here, controls, jnp.full(MEMORY, loss), loss, count, count, no, no)
+    count = jnp.zeros((), int)
+    return Run(state, stream, here, controls, jnp.full(MEMORY, loss), loss, count, count, jnp.zeros((), bool))
 
 
-def _trial(run: Run, block: Executor | None, l1: float, route: Route) -> Run:
+def _trial(run: Run, block: Executor | None, l1: float) -> Run:
     """Tries one update. If it is refused, only the step size changes."""
 
     rho, gamma, _, gate = map(jnp.asarray, run.controls)
@@ -82,7 +63,7 @@ def _trial(run: Run, block: Executor | None, l1: float, route: Route) -> Run:
         there = slopes(state.covariance, state.weights)
 
     move = state.weights - run.state.weights
-    value = _objective(state._replace(alpha=alpha), there, run.controls, _l1(l1, route, rho))
+    value = _objective(state._replace(alpha=alpha), there, run.controls, l1)
     accepted = value <= run.recent.max() * (1 + 1e-14) - 1e-4 * jnp.sum(move * move) / gamma  # 1e-14 is for rounding.
     # Barzilai and Borwein's shorter step, over the entries that moved.
     change = (there.gradient(alpha, rho) - run.here.gradient(alpha, rho)) * (move != 0)
@@ -98,23 +79,23 @@ def _trial(run: Run, block: Executor | None, l1: float, route: Route) -> Run:
     # The gate opens for a stage's last update, which alone moves α.
     trials, ended = run.trials + 1, accepted & (gate > 0)
     check = trials % WINDOW == 0
-    settled = jnp.where(check, run.mark - recent.min() < TOLERANCE * len(move), run.settled)
+    settled = run.mark - recent.min() < TOLERANCE * len(move)
     gate = jnp.where(ended, 0, jnp.where(check & (settled | (trials >= MAX_TRIALS)), 1, gate))
-    done = ended & (rho > LAST_RHO / 2) & ((here.h < H_TOLERANCE) | (rho > MAX_RHO / 2))
+    done = ended & ((here.h < H_TOLERANCE) | (rho > MAX_RHO / 2))
     done |= trials > 2 * MAX_TRIALS  # A stage's last update was never accepted.
     rho = jnp.where(ended & ~done, 10 * rho, rho)
-    controls = Controls(rho, gamma, gamma * _l1(l1, route, rho), gate)
-    recent = jnp.where(ended, _objective(state, here, controls, _l1(l1, route, rho)), recent)
+    controls = Controls(rho, gamma, gamma * l1, gate)
+    recent = jnp.where(ended, _objective(state, here, controls, l1), recent)
     mark = jnp.where(check | ended, recent.min(), run.mark)
     trials, updates = jnp.where(ended, 0, trials), run.updates + accepted
-    return Run(state, stream, here, controls, recent, mark, trials, updates, settled, done)
+    return Run(state, stream, here, controls, recent, mark, trials, updates, done)
 
 
 @jax.jit
-def _advance(run: Run, block: Executor | None, l1: float, route: Route, trials: int) -> Run:
+def _advance(run: Run, block: Executor | None, l1: float, trials: int) -> Run:
     return jax.lax.while_loop(
         lambda carry: (carry[0] < trials) & ~carry[1].done,
-        lambda carry: (carry[0] + 1, _trial(carry[1], block, l1, route)),
+        lambda carry: (carry[0] + 1, _trial(carry[1], block, l1)),
         (0, run),
     )[1]
 
@@ -123,18 +104,18 @@ def follow(
     covariance: np.ndarray,
     mask: np.ndarray,
     l1: float,
-    route: Route = ROUTES[0],
+    first_rho: float = FIRST_RHOS[0],
     block: Executor | None = None,
     every: int = 1,
 ) -> Iterator[Run]:
-    """One route from W = 0, in float64. Yields the run as NumPy arrays at the start and after `every` trials."""
+    """One descent from W = 0, in float64. Yields the run as NumPy arrays at the start and after `every` trials."""
     with jax.enable_x64():  # Never across a yield, where it would reach the caller.
         block = jax.tree.map(lambda weight: weight.astype(float), block)
-        run = jax.device_get(_start(covariance, mask, block, l1, route))
+        run = jax.device_get(_start(covariance, mask, block, l1, first_rho))
     yield run
     while not run.done:
         with jax.enable_x64():
-            run = jax.device_get(_advance(run, block, l1, route, every))
+            run = jax.device_get(_advance(run, block, l1, every))
         yield run
 
 
@@ -146,8 +127,8 @@ def fit(
     threshold: float = 0.3,
     transformer: bool = False,
     report: Callable[[int, str], None] = lambda percent, note: None,
-) -> Fit:
-    """The graph behind `data`, of shape [rows, p]. `forbidden[i, j]` rules out the edge i -> j."""
+) -> np.ndarray:
+    """The weighted acyclic graph behind `data`, of shape [rows, p]. `forbidden[i, j]` rules out the edge i -> j."""
     p = data.shape[1]
     covariance = np.cov(data, rowvar=False, bias=True)
     if not np.isfinite(covariance).all() or covariance.diagonal().min() <= 0:
@@ -157,16 +138,17 @@ def fit(
     mask = ~np.eye(p, dtype=bool) & (True if forbidden is None else forbidden == 0)
     block = Executor(p) if transformer else None
     every = max(1, min(2000, 10**9 // p**3) // (20 if transformer else 1))  # Returns about once a second.
-    fits = []
-    for index, route in enumerate(ROUTES):
-        for run in follow(covariance, mask, l1, route, block, every):
-            part = np.log(run.controls.rho / route.first_rho) / np.log(10 * LAST_RHO / route.first_rho)
-            report(int(100 * (index + min(part, 0.99)) / len(ROUTES)), f"ρ {run.controls.rho:.0e}  h {run.here.h:.1e}")
-        fits.append(Fit(prune(np.asarray(run.state.weights), threshold), bool(run.settled)))
+    ends = []
+    for index, first_rho in enumerate(FIRST_RHOS):
+        for run in follow(covariance, mask, l1, first_rho, block, every):
+            part = min(np.log(run.controls.rho / first_rho) / np.log(1e11 / first_rho), 0.99)  # Most end near 1e10.
+            report(int(100 * (index + part) / len(FIRST_RHOS)), f"ρ {run.controls.rho:.0e}  h {run.here.h:.1e}")
+        ends.append(prune(np.asarray(run.state.weights)))
     report(100, "")
 
-    def objective(fit: Fit) -> float:
-        residual = fit.weights - np.eye(p)
-        return np.sum(residual * (covariance @ residual)) / 2 + l1 * np.abs(fit.weights).sum()
+    def objective(weights: np.ndarray) -> float:
+        residual = weights - np.eye(p)
+        return np.sum(residual * (covariance @ residual)) / 2 + l1 * np.abs(weights).sum()
 
-    return min(fits, key=objective)
+    weights = min(ends, key=objective)
+    return np.where(np.abs(weights) > threshold, weights, 0)

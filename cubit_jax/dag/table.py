@@ -71,7 +71,7 @@ def read_table(path: Path, max_columns: int) -> tuple[list[str], np.ndarray]:
                 value = _number(cell.replace(",", ".") if decimal_comma else cell)
                 if not abs(value) < 1e100:
                     fault = f"holds {cell[:40]!r}, which is not a plain number below 1e100" if cell else "is empty"
-                    raise UserError(f"{path}, line {line}: column {name!r} {fault}. Correct it or remove the row.")
+                    raise UserError(f"{path}, line {line}: column {name!r} {fault}. Fix it, or drop its row or column.")
                 yield value
 
     data = np.fromiter(values(), float).reshape(-1, len(names))

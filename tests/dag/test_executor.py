@@ -8,9 +8,9 @@ import pytest
 
 from cubit_jax.dag.depth import blocks_needed
 from cubit_jax.dag.executor import SCRATCH, Bilinear, Executor, LinearAttention, Relu, channels, decode, encode, stack
-from cubit_jax.dag.graphs import random_graph, random_state, simulate
+from cubit_jax.dag.graphs import random_graph, simulate
 from cubit_jax.dag.solver import follow
-from cubit_jax.dag.update import Controls, State, acyclicity, update
+from cubit_jax.dag.update import Controls, State, acyclicity, random_state, update
 
 
 @pytest.fixture(autouse=True)

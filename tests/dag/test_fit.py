@@ -37,13 +37,13 @@ def fit(tmp_path, monkeypatch):
 def test_the_solver_recovers_a_graph_in_any_common_unit_and_float64_does_not_leak():
     seen = set()
     found = solver.fit(DATA, report=lambda *_: seen.add(jnp.zeros(1).dtype.name))
-    assert found.settled and score(found.weights, TRUTH) == (0, 1, 1)
-    assert seen == {"float32"} and found.weights.dtype == np.float64
-    np.testing.assert_allclose(solver.fit(DATA / 1000 + 7).weights, found.weights, atol=WEIGHT_ERROR)
+    assert score(found, TRUTH) == (0, 1, 1)
+    assert seen == {"float32"} and found.dtype == np.float64
+    np.testing.assert_allclose(solver.fit(DATA / 1000 + 7), found, atol=WEIGHT_ERROR)
 
 
 def test_the_transformer_finds_the_same_graph_without_the_reference_update(fit, tmp_path, monkeypatch):
-    expected = solver.fit(DATA).weights
+    expected = solver.fit(DATA)
     monkeypatch.setattr(solver, "descend", None)
     assert fit(text(), "--engine", "transformer") == 0
     rows = list(csv.DictReader((tmp_path / "e.csv").read_text().splitlines()))
@@ -133,10 +133,10 @@ def test_pruning_leaves_no_cycle_and_spares_a_dag():
     rng = np.random.default_rng(0)
     for p in range(2, 20):
         weights = rng.normal(size=(p, p))
-        assert not np.linalg.matrix_power(prune(weights, 0.1) != 0, p).any()
+        assert not np.linalg.matrix_power(prune(weights) != 0, p).any()
         dag = weights * random_graph(p, 2 * p, rng)
-        assert (prune(dag, 0) == dag).all()
-    assert prune(np.array([[0, 1, 0], [0, 0, -3], [2, 0, 0]]), 0).tolist() == [[0, 0, 0], [0, 0, -3], [2, 0, 0]]
+        assert (prune(dag) == dag).all()
+    assert prune(np.array([[0, 1, 0], [0, 0, -3], [2, 0, 0]])).tolist() == [[0, 0, 0], [0, 0, -3], [2, 0, 0]]
 
 
 def test_a_reversed_edge_counts_once():
@@ -153,4 +153,4 @@ def test_building_the_command_line_imports_no_solver():
 def test_asia_is_recovered(shared):
     edges = read_edges(shared / "data/networks/asia.csv")
     truth = edge_matrix(edges, sorted({name for edge in edges for name in edge}))
-    assert score(solver.fit(simulate(truth, 1000, np.random.default_rng(0))).weights, truth).shd == 0
+    assert score(solver.fit(simulate(truth, 1000, np.random.default_rng(0))), truth).shd == 0
