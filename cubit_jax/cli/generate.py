@@ -35,8 +35,9 @@ def run(args: argparse.Namespace) -> None:
         sampling = Sampling(args.temperature, args.top_k, args.top_p)
     except ValueError as error:
         raise UserError("--prompt is not UTF-8 text" if isinstance(error, UnicodeError) else str(error)) from None
+    steps: list[list[str]] = []
     with cluster.job():
-        trained, steps = weights.load(args.model, args.step), []
+        trained = weights.load(args.model, args.step)
         for pieces in generate(trained, prompts, args.max_tokens, sampling, args.seed):
             if not args.json:  # The first row is shown as it comes, and the others follow it.
                 print(pieces[0] if steps else prompts[0] + pieces[0], end="", flush=True)

@@ -51,41 +51,37 @@ class _Prefill(Context):
 
 
 class _Step(Context):
-    """Mixes one token, at `index` in the cache, with those since `start` in its row."""
+    """Mixes one token with the `visible` slots of `cache`, and records its own entries in `new`."""
 
-    def __init__(self, config: ModelConfig, positions: Array, cache: Cache, index: Array, start: Array) -> None:
+    def __init__(self, config: ModelConfig, positions: Array, cache: Cache, visible: Array) -> None:
         super().__init__(config, positions[:, None])
-        self.cache, self.index, self.scale = dict(cache), index, config.head_dim**-0.5
-        slots = jnp.arange(cache["keys"].shape[2])
-        self.own = slots == index
-        self.earlier = (slots < index) & (slots >= start[:, None, None, None])
+        self.cache, self.visible, self.scale = cache, visible[:, None, None], config.head_dim**-0.5
+        self.new: Cache = {}
 
-    def _write(self, name: str, x: Array) -> Array:
-        self.cache[name] = lax.dynamic_update_slice_in_dim(self.cache[name], x.swapaxes(1, 2), self.index, axis=2)
-        return self.cache[name]
-
-    def _weights(self, q: Array, keys: Array, visible: Array) -> Array:
-        """One row of softmax weights for each head of `q`, as [batch, key heads, group, time]."""
-        q = q.reshape(*keys.shape[:2], -1, q.shape[-1]).astype(keys.dtype)
-        return jax.nn.softmax(dot("bhgd,bhtd->bhgt", q, keys), where=visible)
-
-    def _average(self, weights: Array) -> Array:
-        u = self.cache["coefficients"]
-        return dot("bhgt,bhtd->bhgd", weights.astype(u.dtype), u).reshape(len(u), 1, -1, u.shape[-1])
+    def _average(self, name: str, q: Array, k: Array, itself: bool = True) -> tuple[Array, Array]:
+        """With p one row of a softmax: the sum of p_j u_j over earlier tokens, and the token's own p."""
+        self.new[name] = k = k.swapaxes(1, 2)
+        grouped = q.reshape(*k.shape[:2], -1, q.shape[-1]).astype(k.dtype)
+        earlier, own = (dot("bhgd,bhtd->bhgt", grouped, keys) for keys in (self.cache[name], k))
+        p = jax.nn.softmax(
+            jnp.concatenate([earlier, own], axis=-1),
+            where=jnp.pad(self.visible, [(0, 0)] * 3 + [(0, 1)], constant_values=itself),
+        )
+        total = dot("bhgt,bhtd->bhgd", p[..., :-1].astype(k.dtype), self.cache["coefficients"])
+        return total.reshape(q.shape), p[..., -1].reshape(*q.shape[:3], 1)
 
     def attention(self, q: Array, k: Array, u: Array) -> Array:
-        self._write("coefficients", u)
-        weights = self._weights(wide(q) * self.scale, self._write("keys", k), self.earlier | self.own)
-        return self._average(weights).astype(u.dtype)
+        self.new["coefficients"] = u.swapaxes(1, 2)
+        earlier, own = self._average("keys", wide(q) * self.scale, k)
+        return (earlier + own * u.repeat(q.shape[2] // u.shape[2], axis=2)).astype(u.dtype)
 
     def krr_solve(self, r: Array, rhs: Array, scale: Array, ridge: Array) -> Array:
-        p = self._weights(r, self._write("solve_keys", _references(r, scale)), self.earlier | self.own)
-        diagonal = p[..., self.index] + ridge[:, None]
-        return ((rhs - self._average(p)) / diagonal[:, None]).astype(rhs.dtype)  # Its own slot still holds 0.
+        earlier, own = self._average("solve_keys", r, _references(r, scale))
+        return ((rhs - earlier) / (own + ridge[:, None])).astype(rhs.dtype)
 
     def delta_solve(self, q: Array, k: Array, v: Array, beta: Array) -> Array:
-        p = self._weights(wide(q) * self.scale, self._write("solve_keys", k), self.earlier)
-        return (v - beta[..., None] * self._average(p)).astype(v.dtype)
+        earlier, _ = self._average("solve_keys", wide(q) * self.scale, k, itself=False)
+        return (v - beta[..., None] * earlier).astype(v.dtype)
 
 
 def _widen(cache: Cache, size: int) -> Cache:
@@ -109,21 +105,30 @@ def _unstack(layers: Any) -> list[Any]:
     return [jax.tree.map(lambda x, i=i: x[i], layers) for i in range(len(jax.tree.leaves(layers)[0]))]
 
 
-@partial(jax.jit, static_argnames="structure", donate_argnames="caches")
+@partial(jax.jit, static_argnames="structure")
 def _step(
     structure: Any, weights: list[Array], caches: list[Cache], tokens: Array, index: Array, first: Array, start: Array
 ) -> tuple[Array, list[Cache]]:
+    """The logits, and each layer's new entries."""
     model, blocks = jax.tree.unflatten(structure, weights)
+    slots = jnp.arange(caches[0]["keys"].shape[2])
 
     @jax.jit  # Traced once for all layers.
     def layer(x: Array, block: Block, cache: Cache) -> tuple[Array, Cache]:
-        context = _Step(model.config, index - first, cache, index, start)
-        return block(x, context=context), context.cache
+        context = _Step(model.config, index - first, cache, (start[:, None] <= slots) & (slots < index))
+        return block(x, context=context), context.new
 
-    x = model.embed(tokens[:, None])
-    for i, block in enumerate(blocks):
-        x, caches[i] = layer(x, block, caches[i])
-    return model.logits(model.norm(x[:, 0])), caches
+    x, entries = model.embed(tokens[:, None]), []
+    for block, cache in zip(blocks, caches, strict=True):
+        x, new = layer(x, block, cache)
+        entries.append(new)
+    return model.logits(model.norm(x[:, 0])), entries
+
+
+@partial(jax.jit, donate_argnames="caches")
+def _write(caches: list[Cache], entries: list[Cache], index: Array) -> list[Cache]:
+    """In place. XLA copies a cache that one program both reads and writes."""
+    return jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, index, axis=2), caches, entries)
 
 
 class Decoder:
@@ -155,8 +160,9 @@ class Decoder:
         if self._index == self._caches[0]["keys"].shape[2]:
             self._caches = [_widen(cache, 2 * self._index) for cache in self._caches]
         self._start = np.where(tokens == self._eot, self._index, self._start)
-        self.logits, self._caches = _step(
+        self.logits, entries = _step(
             self._structure, self._weights, self._caches, tokens, self._index, self._first, self._start
         )
+        self._caches = _write(self._caches, entries, self._index)
         self._index += 1
         return self.logits

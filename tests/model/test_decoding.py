@@ -47,9 +47,8 @@ def decode(model, steps, lengths=(30, 1, 17)):
 
 @pytest.mark.parametrize("changes", MIXERS)
 def test_cached_logits_equal_the_full_pass(changes):
-    steps = 20 if "mixer" in changes else 135  # The longer run outgrows its cache.
     with jax.default_matmul_precision("highest"):
-        np.testing.assert_allclose(*decode(build(changes), steps), atol=1e-4)
+        np.testing.assert_allclose(*decode(build(changes), 20), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -57,21 +56,21 @@ def test_cached_logits_equal_the_full_pass(changes):
 @pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("bfloat16", 0.05)])
 def test_cached_logits_equal_the_fast_back_end(changes, dtype, error):
     with jax.default_matmul_precision("highest"):
-        got, wanted = decode(build(changes | {"implementation": "auto"}, dtype), 40)
+        got, wanted = decode(build(changes | {"implementation": "auto"}, dtype), 135)  # Outgrows the cache.
     assert np.linalg.norm(got - wanted) < error * np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize("changes", MIXERS)
-def test_a_step_updates_the_cache_in_place(changes):
-    with jax.default_matmul_precision("highest"):
-        decoder = Decoder(build(changes), [TEXT[0, :30]] * 3, room=1)
-        before = [x.unsafe_buffer_pointer() for x in jax.tree.leaves(decoder._caches)]
-        decoder.step([1, 2, 3])
-        assert [x.unsafe_buffer_pointer() for x in jax.tree.leaves(decoder._caches)] == before
-        state = decoder._structure, decoder._weights, decoder._caches
-        step = decoding._step.lower(*state, np.zeros(3, np.int32), 33, decoder._first, decoder._start)
-        shape = ",".join(map(str, decoder._caches[0]["keys"].shape))
-        assert not re.search(rf"\[{shape}\]\S* copy\(", step.compile().as_text())
+def test_a_step_never_copies_the_cache():
+    decoder = Decoder(build({"layers": 1}), [TEXT[0, :30]], room=2048)
+    (cache,) = decoder._caches
+    before = {name: x.unsafe_buffer_pointer() for name, x in cache.items()}
+    arguments = decoder._structure, decoder._weights, [cache], np.ones(1, np.int32), 32, decoder._first, decoder._start
+    read = decoding._step.lower(*arguments).compile()
+    write = decoding._write.lower([cache], read.out_info[1], 32).compile()
+    shape = ",".join(map(str, cache["keys"].shape[1:]))
+    assert all(shape in x.as_text() and not re.search(rf"{shape}\]\S* copy\(", x.as_text()) for x in (read, write))
+    decoder.step([1])
+    assert {name: x.unsafe_buffer_pointer() for name, x in decoder._caches[0].items()} == before
 
 
 @pytest.mark.parametrize("changes", MIXERS)
