@@ -12,6 +12,7 @@ test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-slow: install
+	$(BIN)/pip install --quiet --editable '.[tasks,ci]'
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 lint: install

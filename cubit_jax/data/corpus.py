@@ -1,7 +1,7 @@
 """What the trainer sees: one corpus, whatever it is made of."""
 
 import shlex
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,12 +56,19 @@ class Corpus:
         return store_batches(parts, self.weights, length, size, int(seed), int(step), rows)
 
 
+def corpus_tokenizer(config: DataConfig, stores: Iterable[Store | None] | None = None) -> Tokenizer:
+    """`data.tokenizer` if it is set, or else that of a store in `data.path`."""
+    if "tokenizer" not in config.model_fields_set:
+        for store in filter(None, stores or map(_existing_store, config.sources().values())):
+            return store.tokenizer
+    return load_tokenizer(config.tokenizer)
+
+
 def open_corpus(config: DataConfig, hosts: int = 1) -> Corpus:
     """Opens stores and token files as they are. Other sources are streamed, or prepared once into the cache."""
     sources = config.sources()
     stores = {name: _existing_store(source) for name, source in sources.items()}
-    own = [store.tokenizer for store in stores.values() if store]
-    tokenizer = own[0] if own and "tokenizer" not in config.model_fields_set else load_tokenizer(config.tokenizer)
+    tokenizer = corpus_tokenizer(config, stores.values())
     parts: dict[str, Any] = {}
     for name, source in sources.items():
         if store := stores[name]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from cubit_jax.config import Config
-from cubit_jax.data import load_tokenizer
+from cubit_jax.data import corpus_tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel
 from cubit_jax.ops.loss import CHUNK
@@ -63,7 +63,7 @@ def plan(config: Config, devices: int, kind: str, utilisation: float) -> Plan:
     mesh = imagined_mesh(
         config, devices, 1 if tpu else math.ceil(devices / 8), "tpu" if tpu else "cuda", device.reported
     )
-    config = config.for_vocabulary(config.model.vocab_size or load_tokenizer(config.data.tokenizer).vocab_size)
+    config = config.for_vocabulary(config.model.vocab_size or corpus_tokenizer(config.data).vocab_size)
     trainer, length = Trainer(config, mesh, eot=0), config.data.seq_len
     model, step_tokens = trainer.model, config.data.batch_size * length
     held = step_tokens // trainer.micro_batches // devices  # Tokens whose activations one device holds.
