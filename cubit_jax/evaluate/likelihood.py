@@ -23,6 +23,11 @@ class _Window(NamedTuple):
     targets: tuple[int, ...]
     request: int
 
+    @property
+    def family(self) -> tuple[int, ...]:
+        """Alike for the answers to one question. A start token alone is not worth sharing."""
+        return self.context if len(self.context) > 1 else self.context + self.targets
+
 
 class _Tree:
     """Windows of at most `length` inputs, merged where they begin alike."""
@@ -46,18 +51,19 @@ class _Tree:
 
 
 def _trees(windows: list[_Window], budget: int) -> Iterator[_Tree]:
-    """Longest first, with the windows of one context together. A tree is closed once it has `budget` nodes."""
+    """Longest first, with a family's windows together. A tree has about `budget` nodes, beyond one context."""
     lengths: dict[tuple[int, ...], int] = {}
-    for context, targets, _ in windows:
-        lengths[context] = max(lengths.get(context, SHORTEST), 2 ** (len(context) + len(targets) - 2).bit_length())
-    tree = None
-    for context, alike in groupby(sorted(windows, key=lambda w: (-lengths[w.context], w)), lambda w: w.context):
-        tree = tree or _Tree(lengths[context])
-        for window in alike:
-            tree.add(window)
-        if len(tree.nodes) >= budget or len(tree.paths) * tree.length >= 4 * budget:
+    for window in windows:
+        inputs = len(window.context) + len(window.targets) - 1
+        lengths[window.family] = max(lengths.get(window.family, SHORTEST), 2 ** (inputs - 1).bit_length())
+    tree, family = None, None
+    for window in sorted(windows, key=lambda window: (-lengths[window.family], window)):
+        shared, family = len(window.context) * (window.family == family), window.family
+        if tree and (len(tree.nodes) >= budget + shared or len(tree.paths) >= max(4 * budget // tree.length, 8)):
             yield tree
             tree = None
+        tree = tree or _Tree(lengths[family])
+        tree.add(window)
     yield from [tree] if tree else []
 
 

@@ -24,7 +24,9 @@ def random_run(tmp_path_factory):
     Run.create(folder, config, load_tokenizer("bytes"), "corpus", {"validation": np.r_[256, rng.integers(0, 256, 99)]})
     saver, shapes = checkpoint.Saver(folder, keep=2), LanguageModel.abstract(config.model).params()
     for step in (1, 2):
-        saver.save(step, {"params": jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(x.dtype), shapes)}, {})
+        params = jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(x.dtype), shapes)
+        params["head"][128:] /= 10  # So that its greedy text is ASCII.
+        saver.save(step, {"params": params}, {})
     saver.close()
     return folder
 

@@ -14,10 +14,9 @@ def test_greedy_text_is_that_of_the_full_pass(cubit, random_run, trained, log_pr
     prompts, wanted = ["Kernel ridge é", ""], []
     for prompt in prompts:
         tokens = [256, *prompt.encode()]
-        while len(tokens) <= len(prompt.encode()) + 12 and tokens.count(256) == 1:
-            tokens.append(int(log_probabilities(tokens)[-1, :257].argmax()))
-        text = bytes(token for token in tokens[1:] if token != 256).decode(errors="replace").rstrip("\ufffd")
-        wanted.append({"prompt": prompt, "continuation": text[len(prompt) :]})
+        for _ in range(12):
+            tokens.append(int(log_probabilities(tokens)[-1].argmax()))
+        wanted.append({"prompt": prompt, "continuation": bytes(tokens[-12:]).decode()})
     words = "generate", random_run, "--prompt", prompts[0], "--prompt", "", "--max-tokens", 12, "--temperature", 0
     assert cubit(*words, "--json") == wanted
     assert cubit(*words) == "\n\n---\n\n".join(row["prompt"] + row["continuation"] for row in wanted) + "\n"

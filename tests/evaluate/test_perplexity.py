@@ -5,7 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
+from cubit_jax.config import MeshConfig
 from cubit_jax.evaluate.perplexity import perplexities
+from cubit_jax.train import weights
+from cubit_jax.train.mesh import make_mesh
 
 DOCUMENTS = ["Ridge regression, naïvely: 核.", "Hi", "A longer document, which crosses from one window to the next 🙂"]
 STREAM = np.array([token for text in DOCUMENTS for token in (256, *text.encode())])
@@ -60,7 +63,7 @@ def test_eval_follows_the_definitions_on_every_device(cubit, random_run, data, c
     check(*cubit("eval", random_run, "--data", data, "--max-tokens", 64, "--json"), STREAM[:65])
 
 
-@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("batch_size", [2, pytest.param(1, marks=pytest.mark.slow)])
 def test_any_batch_size_gives_the_same(trained, check, batch_size):
     check(vars(*perplexities(trained, STREAM[:97], [13], batch_size=batch_size)), STREAM[:97])
 
@@ -68,6 +71,13 @@ def test_any_batch_size_gives_the_same(trained, check, batch_size):
 def test_last_scores_the_same_targets_at_every_length(trained, check):
     for result in perplexities(trained, STREAM, [13, 32], last=5, batch_size=2):
         check(vars(result), STREAM, span=32, last=5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [{"data": 2, "fsdp": 2, "context": 2}, {"fsdp": 4, "tensor": 2}])
+def test_any_mesh_gives_the_same(random_run, trained, check, axes):
+    mesh = make_mesh(trained.config.model_copy(update={"mesh": MeshConfig(**axes)}))
+    check(vars(*perplexities(weights.load(random_run, mesh=mesh), STREAM, [13])), STREAM)
 
 
 def test_results_are_kept_once_for_each_step_and_setting(cubit, random_run, trained, tmp_path):

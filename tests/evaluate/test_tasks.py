@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from cubit_jax.evaluate.generation import continue_tokens
-from cubit_jax.evaluate.likelihood import log_likelihoods
+from cubit_jax.evaluate.likelihood import _trees, _Window, log_likelihoods
 from cubit_jax.model.sampling import Sampling
 
 ITEMS = [{"question": f"Is {i} odd?", "choices": ["yes", "no", "never"], "label": 1 - i % 2} for i in range(9)]
@@ -49,6 +49,13 @@ def test_batched_likelihoods_equal_those_of_single_sequences(trained, direct, lo
     assert [value for value, _ in results] == [direct(*request) for request in requests]
     assert [greedy for _, greedy in results[-3:]] == [False, False, True]
     assert empty == (0, True)
+
+
+@pytest.mark.parametrize("context", [(0,), (0, 1, 2)])
+def test_many_requests_with_one_context_do_not_make_one_batch(context):
+    trees = list(_trees([_Window(context, (i,) * 100, i) for i in range(200)], 1024))
+    assert sum(len(tree.paths) for tree in trees) == 200
+    assert max(len(tree.nodes) for tree in trees) < 1200
 
 
 def test_long_requests_are_cut_as_the_harness_cuts_them(adapter, direct):
