@@ -85,7 +85,12 @@ def _backward(kind: Kind, count: int, x: Problem, v: Array, saved: dict[str, Any
     inputs = jnp.arange(count, dtype=jnp.int32), saved["rows"], saved["mixed"]
     y, (dk, dv, dcoef) = lax.scan(solve_chunk, y, inputs, reverse=True)
     dk = gradients(kind, x, y, "within", whole, blocks, None if dk is None else _join(dk))["grad"]
-    return gradients(kind, x, y, "queries", whole)["grad"], dk, y.dz if dv is None else _join(dv), _join(dcoef, 2)
+    queries = gradients(kind, x, y, "queries", whole)
+    dq = queries["grad"]
+    if kind == "krr":  # Take the rounding off the diagonal, whose large score would carry it into the scale's gradient.
+        excess = queries["excess"].swapaxes(1, 2)[..., None]
+        dq, dk = (dq - excess * x.k).astype(dq.dtype), (dk - excess * x.q).astype(dk.dtype)
+    return dq, dk, y.dz if dv is None else _join(dv), _join(dcoef, 2)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

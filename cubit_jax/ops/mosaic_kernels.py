@@ -223,7 +223,7 @@ def gradients(
 ) -> dict[str, Array]:
     """For the blocks of `chunk`, in parallel: `grad`, of queries or keys, and for some parts `mixed` = P^T dz.
 
-    queries  dq
+    queries  dq and, for Cubit, `excess`: the row sums of dS, which only rounding keeps from zero
     keys     dk and `mixed`
     beyond   dk and `mixed` in float32, from the rows after the chunk
     within   `before` + dk from the rows of each key's own chunk, where chunks are `period` blocks long
@@ -248,16 +248,20 @@ def gradients(
         own, own_factor = r.own.wait(0), r.own.wait(1)
 
         def step(j: Array, carry: Any, other: Ref, factor: Ref, *streamed: Ref) -> Any:
-            (grad, mixed), (lse, delta) = carry, streamed or statistics
+            (grad, mixed, excess), (lse, delta) = carry, streamed or statistics
             p = jnp.exp2(view.scores(own, other, j) * LOG2E - spread(lse))
             if mixing:
                 mixed = product((p.astype(_BF16), factor), plus=mixed)
             dp = product((own_factor, tiles.transpose(factor)))
-            ds = p * (dp - spread(delta) if kind == "attention" else spread(delta) - dp)
-            return product((ds.astype(_BF16), other), plus=grad), mixed
+            ds = (p * (dp - spread(delta) if kind == "attention" else spread(delta) - dp)).astype(_BF16)
+            excess = None if excess is None else excess + ds.astype(jnp.float32).sum(1)
+            return product((ds, other), plus=grad), mixed, excess
 
         sums = tiles.zeros(dim) if before is None else load(r.before, i), tiles.zeros(dim) if mixing else None
-        grad, mixed = stream(list(zip(arrays, r.streams, strict=True)), first, stop, step, sums)
+        excess = None if r.excess is None else tiles.zeros(TILE).sum(1)
+        grad, mixed, excess = stream(list(zip(arrays, r.streams, strict=True)), first, stop, step, (*sums, excess))
+        if excess is not None:
+            store(r.excess, local, excess)
         store(r.grad, local, grad, own)
         if mixing:
             store(r.mixed, local, mixed, own_factor)
@@ -266,5 +270,6 @@ def gradients(
     inputs = {"base": chunk.first, "q": x.q, "k": x.k, "bounds": x.end if transposed else x.start, "before": before}
     widths = (dim, dim, None, None) if transposed else (dim, dim)
     scratch = {"own": buffer(2, dim), "streams": [buffer(_STAGES[dim], width) for width in widths]}
-    outputs = {"grad": result, "mixed": result if mixing else None}
+    excess = jax.ShapeDtypeStruct(x.coef.shape, jnp.float32) if kind == "krr" and not transposed else None
+    outputs = {"grad": result, "mixed": result if mixing else None, "excess": excess}
     return tiles.launch(f"{kind}_{part}", body, chunk.blocks, inputs | y._asdict(), outputs, scratch)

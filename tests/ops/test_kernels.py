@@ -14,12 +14,17 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedShar
 from jax.sharding import PartitionSpec as P
 
 from cubit_jax import ops
-from cubit_jax.ops import library
+from cubit_jax.ops import api, dense, library, xla
 from tests.ops.test_mixers import OPS, assert_close, check, documents, inputs, kinds, needs_mosaic, slow, with_gradients
 
 on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="stands in for an accelerator")
-heads = partial(inputs, dim=64, batch=1, heads=1, dtype="bfloat16")
+
+
+def heads(kind, length, dim=64, batch=1, heads=1, dtype="bfloat16"):
+    """Cubit's r keeps its norm as heads grow. Otherwise P is nearly I, and the tiles left of the diagonal go unseen."""
+    first, *rest = inputs(kind, length, dim, batch, heads, dtype)
+    return first * (64 / dim) ** 0.5 if kind == "krr" else first, *rest
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +45,19 @@ def short_chunks(monkeypatch):
 
 def starting_at(length, *starts):
     return np.searchsorted(starts, np.arange(length), side="right")[None].astype(np.int32)
+
+
+def back_end(mix, kind, args, segments):
+    """`mix` and its operands. Unlike Cubit's two gradients a head, these are not sums that can cancel to noise."""
+    if kind == "krr":
+        q, v, scale, ridge = args
+        norms = jnp.linalg.norm(q.astype("float32"), axis=-1, keepdims=True)
+        k, coef = q * scale[:, None] / jnp.maximum(norms, 1e-6), ridge
+    else:
+        q, k, v, coef = args[0] * args[0].shape[-1] ** -0.5, *args[1:3], args[3] if kind == "delta" else 0.0
+    rows = jnp.zeros(v.shape[:3])
+    start = (api._document_starts(jnp.asarray(segments))[..., None] + rows.astype(int))[..., None]
+    return partial(mix, kind, start=start), (q, k.astype(v.dtype), v, (rows + coef)[..., None])
 
 
 def pretend(monkeypatch, platform, kind, capability=None):
@@ -77,7 +95,21 @@ def test_one_chunk(kind):
 @pytest.mark.parametrize("kind", ["krr", "delta"])
 @pytest.mark.parametrize(("dim", "starts"), [(128, ()), (64, (63, 128, 129, 256))])
 def test_three_chunks_and_a_block_of_padding(kind, dim, starts, short_chunks):
-    check(kind, "mosaic_gpu", heads(kind, 300, dim=dim), starting_at(300, *starts))
+    from cubit_jax.ops import mosaic_gpu
+
+    problem = kind, heads(kind, 300, dim=dim), starting_at(300, *starts)
+    assert_close(*(with_gradients(*back_end(module.mix, *problem)) for module in (mosaic_gpu, dense)), 2e-2)
+
+
+@needs_mosaic
+@pytest.mark.slow
+@kinds
+def test_zero_and_repeated_vectors(kind):
+    from cubit_jax.ops import mosaic_gpu
+
+    first, *rest = heads(kind, 100)
+    problem = kind, (first.at[:, :5].set(0).at[:, 30:90].set(first[:, 29:30]), *rest), starting_at(100)
+    assert_close(*(with_gradients(*back_end(module.mix, *problem)) for module in (mosaic_gpu, dense)), 2e-2)
 
 
 @needs_mosaic
@@ -140,6 +172,15 @@ def test_lowers_for_cuda_and_remat_keeps_the_sweep(kind, dim, launches):
     op = jax.checkpoint(op, policy=jax.checkpoint_policies.save_only_these_names(ops.SAVED))
     text = lowered(op, heads(kind, 2000, dim=dim, batch=2, heads=24), "cuda", "NVIDIA H100", devices=2)
     assert len(re.findall(r"custom_call @mosaic_gpu", text)) == launches
+
+
+@needs_mosaic
+@pytest.mark.slow
+def test_lowers_for_cuda_under_vmap_and_a_callers_shard_map():
+    solve = jax.vmap(partial(ops.krr_solve, scale=1.0, ridge=0.01, implementation="mosaic_gpu"))
+    x = jax.ShapeDtypeStruct((4, 2, 1024, 2, 64), "bfloat16")
+    mapped = jax.shard_map(solve, in_specs=P("data"), out_specs=P("data"))
+    assert "mosaic_gpu" in lowered(mapped, (x, x), "cuda", "NVIDIA H100", devices=2)
 
 
 @needs_mosaic
@@ -211,22 +252,24 @@ def test_importing_the_operations_leaves_pallas_alone():
 @needs_mosaic
 @kinds
 @pytest.mark.parametrize(("length", "dim", "mean"), [(1024, 64, 300), (4096, 128, 1500), (16_384, 64, 1e9)])
-def test_full_size_is_right_and_repeats_exactly(kind, length, dim, mean):
+def test_full_size_is_right_and_repeats_exactly(kind, length, dim, mean, tokens=32_768):
     """Only a full GPU can show a race. The kernels have no atomics, so any difference between runs is one."""
-    args = heads(kind, length, dim=dim, batch=32_768 // length, heads=12)
-    op = partial(OPS[kind], segment_ids=documents(length, len(args[0]), mean))
+    from cubit_jax.ops import mosaic_gpu
+
+    batch = tokens // length
+    problem = kind, heads(kind, length, dim=dim, batch=batch, heads=12), documents(length, batch, mean)
+    (ours, args), (reference, _) = (back_end(module.mix, *problem) for module in (mosaic_gpu, xla))
 
     @partial(jax.jit, static_argnums=0)
-    def run(implementation, cotangent, *args):
-        out, pull = jax.vjp(partial(op, implementation=implementation), *args)
+    def run(mix, cotangent, *args):
+        out, pull = jax.vjp(mix, *args)
         return out, *pull(cotangent.astype(out.dtype))
 
-    cotangent = args[1][::-1, ::-1]
-    first, want = run("mosaic_gpu", cotangent, *args), run("xla", cotangent, *(x.astype("float32") for x in args))
+    cotangent = args[2][::-1, ::-1]
+    first, want = run(ours, cotangent, *args), run(reference, cotangent, *(x.astype("float32") for x in args))
     assert_close(*([np.asarray(x, np.float32) for x in result] for result in (first, want)), 2e-2)
     for _ in range(20):
-        again = run("mosaic_gpu", cotangent, *args)
-        assert all(jnp.array_equal(a, b) for a, b in zip(first, again, strict=True) if a.ndim == 4)
+        assert all(jnp.array_equal(a, b) for a, b in zip(first, run(ours, cotangent, *args), strict=True))
 
 
 @on_gpu

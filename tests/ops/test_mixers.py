@@ -97,9 +97,9 @@ def test_nothing_leaks_from_the_future_or_another_document(kind, implementation)
 
 
 @pytest.mark.parametrize("kind", ["krr", slow("delta"), slow("attention")])
-@pytest.mark.parametrize("implementation", ["dense", "xla", mosaic()])
+@pytest.mark.parametrize("implementation", ["dense", "xla"])
 def test_zero_and_repeated_vectors(kind, implementation):
-    first, *rest = inputs(kind, 100, **HEADS[implementation])
+    first, *rest = inputs(kind, 100)
     check(kind, implementation, (first.at[:, :5].set(0).at[:, 30:90].set(first[:, 29:30]), *rest))
 
 
