@@ -23,6 +23,7 @@ def register(commands: Any) -> None:
     add_model(parser)
     parser.add_argument("--lengths", type=positives, help="such as 512,2048 (default: the training length)")
     parser.add_argument("--data", metavar="PATH", help="score all of this (default: the run's validation documents)")
+    parser.add_argument("--text-field", metavar="NAME", help="of --data's records (default: the run's)")
     parser.add_argument("--last", type=positive, metavar="N", help="score only the last N targets of each span")
     parser.add_argument("--max-tokens", type=positive, metavar="N", help="keep the first N targets")
     parser.add_argument("--batch-size", type=positive, metavar="N", help="default: from the length")
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
     with cluster.job():
         trained = weights.load(args.model, args.step)
-        stream = read_stream(trained, args.model, args.data, args.max_tokens)
+        stream = read_stream(trained, args.model, args.data, args.max_tokens, args.text_field)
         lengths = args.lengths or [trained.config.data.seq_len]
         results = perplexities(trained, stream, lengths, args.last, args.batch_size)
     if not cluster.is_leader():

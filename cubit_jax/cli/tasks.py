@@ -27,7 +27,7 @@ def register(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if not find_spec("lm_eval"):
-        raise UserError("tasks need lm-evaluation-harness: pip install 'cubit-jax[tasks]'")
+        raise UserError("tasks need lm-evaluation-harness: in a checkout, pip install '.[tasks]'")
     if (args.shots or 0) < 0:
         raise UserError("--shots must be 0 or more")
     if args.samples and args.samples.exists():

@@ -5,4 +5,13 @@ from cubit_jax.data.config import DataConfig
 from cubit_jax.data.corpus import Corpus, corpus_tokenizer, open_corpus, read_tokens
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
 
-__all__ = ["Batch", "Corpus", "DataConfig", "Tokenizer", "corpus_tokenizer", "load_tokenizer", "open_corpus", "read_tokens"]
+__all__ = [
+    "Batch",
+    "Corpus",
+    "DataConfig",
+    "Tokenizer",
+    "corpus_tokenizer",
+    "load_tokenizer",
+    "open_corpus",
+    "read_tokens",
+]

@@ -125,7 +125,7 @@ def locate(url: str) -> tuple[Any, str]:
         web = {"client_kwargs": {"trust_env": True}, "headers": {"Accept-Encoding": "identity"}}  # Ranges need that.
         return fsspec.core.url_to_fs(url, **web if url.startswith("http") else {})
     except ImportError as error:
-        raise UserError(f"Cannot open {url}: {error}. For s3:// and gs://, install cubit-jax[cloud].") from None
+        raise UserError(f"Cannot open {url}: {error}. For s3:// and gs://, install the cloud extra.") from None
     except ValueError as error:
         raise UserError(f"Cannot open {url}: {error}.") from None
 

@@ -34,7 +34,7 @@ class Tokenizer:
         self._end = (known or END_TOKENS)[0]
         inner.add_special_tokens([tokenizers.AddedToken(self._end, special=True, normalized=False)])
         inner.encode_special_tokens = True  # Which means: read them as ordinary text.
-        self._inner, self._vocab = inner, inner.get_vocab()
+        self.inner, self._vocab = inner, inner.get_vocab()
         self.eot: int = self._vocab[self._end]
         self.vocab_size: int = max(self._vocab.values()) + 1
         self.dtype = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
@@ -45,14 +45,14 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Of the vocabulary and of behaviour, since the file's layout changes with the library's version."""
-        merges = json.loads(self._inner.to_str())["model"].get("merges")
+        merges = json.loads(self.inner.to_str())["model"].get("merges")
         return digest(sorted(self._vocab.items()), merges, self.eot, self.encode([PROBE])[0].tolist())
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self._bytes:
             return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
         parts = [list(_cut(text)) if self._cuts else [text] for text in texts]
-        encoded = self._inner.encode_batch_fast(list(chain.from_iterable(parts)), add_special_tokens=False)
+        encoded = self.inner.encode_batch_fast(list(chain.from_iterable(parts)), add_special_tokens=False)
         arrays = (np.fromiter(part.ids, np.int32, len(part)) for part in encoded)
         rows = [next(arrays) if len(own) == 1 else np.concatenate(list(islice(arrays, len(own)))) for own in parts]
         return [self._spell_out(text) if self.eot in row else row for text, row in zip(texts, rows, strict=True)]
@@ -60,17 +60,17 @@ class Tokenizer:
     def _spell_out(self, text: str) -> np.ndarray:
         """A Unigram model finds the end token in its own vocabulary, unless it meets the spelling in two halves."""
         halves = re.split(f"(?<={re.escape(self._end[:1])})(?={re.escape(self._end[1:])})", text)
-        encoded = self._inner.encode_batch_fast(halves, add_special_tokens=False)
+        encoded = self.inner.encode_batch_fast(halves, add_special_tokens=False)
         return np.array([token for half in encoded for token in half.ids if token != self.eot], np.int32)
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        return self._inner.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False)
+        return self.inner.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False)
 
     def byte_lengths(self) -> np.ndarray:
         """The UTF-8 bytes that each token stands for in running text, and 0 for `eot`."""
         lengths = np.zeros(self.vocab_size, np.int32)
-        byte_level = '"ByteLevel"' in json.dumps(json.loads(self._inner.to_str())["decoder"])
-        added = self._inner.get_added_tokens_decoder()
+        byte_level = '"ByteLevel"' in json.dumps(json.loads(self.inner.to_str())["decoder"])
+        added = self.inner.get_added_tokens_decoder()
         for token, index in self._vocab.items():
             if index in added:
                 lengths[index] = len(token.encode())
@@ -87,7 +87,7 @@ class Tokenizer:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self._end}
         (folder := epath.Path(folder)).mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-        (folder / "tokenizer.json").write_bytes(self._inner.to_str().encode())
+        (folder / "tokenizer.json").write_bytes(self.inner.to_str().encode())
 
 
 def digest(*values: Any) -> str:

@@ -35,11 +35,14 @@ class Perplexity:
     by_position: list[dict[str, float]]  # The loss and tokens of the window's targets `first` to `last`, from 1.
 
 
-def read_stream(trained: Trained, run: str | PathLike[str], data: str | None, max_tokens: int | None) -> np.ndarray:
+def read_stream(
+    trained: Trained, run: str | PathLike[str], data: str | None, max_tokens: int | None, text_field: str | None = None
+) -> np.ndarray:
     """All of `data` in order, or else the run's validation documents, cut to `max_tokens` targets."""
     limit = None if max_tokens is None else max_tokens + 1
     if data is not None:
-        stream = read_tokens(data, trained.tokenizer, trained.config.data, limit)
+        reading = trained.config.data.model_copy(update={"text_field": text_field} if text_field else {})
+        stream = read_tokens(data, trained.tokenizer, reading, limit)
     else:
         held_out = Run.open(run).validation() if (resolve(run) / "run.json").exists() else {}
         stream = np.concatenate([np.zeros(0, np.uint16), *held_out.values()])

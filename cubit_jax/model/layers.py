@@ -6,6 +6,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from cubit_jax.model.config import ModelConfig
+from cubit_jax.ops.projection import project
 
 INITIAL_SCALE = 0.02
 
@@ -15,7 +16,7 @@ def linear(
 ) -> nnx.Linear:
     """Give the model's `depth` for a layer that adds to the residual stream: it starts smaller."""
     init = nnx.initializers.normal(INITIAL_SCALE / max(2 * depth, 1) ** 0.5)
-    return nnx.Linear(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=init, rngs=rngs)
+    return nnx.Linear(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=init, dot_general=project, rngs=rngs)
 
 
 def norm(config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:

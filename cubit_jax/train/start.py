@@ -65,9 +65,9 @@ def _borrowed_weights(trainer: Trainer, corpus: Corpus) -> Params | None:
     if other.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
         raise UserError(f"train.init_from: {source} has another tokenizer. Set data.tokenizer={source}")
     ours, theirs = trainer.config.model, other.config.model
+    keys = " ".join(f"model.{key}={value}" for key, value in vars(theirs).items() if value != getattr(ours, key))
     shapes = [jax.tree.map(np.shape, model.params()) for model in (trainer.model, other.model)]
     if shapes[0] != shapes[1] or ours.heads != theirs.heads:
-        keys = " ".join(f"model.{key}={value}" for key, value in vars(theirs).items() if value != getattr(ours, key))
         raise UserError(f"train.init_from: {source} is another model. It has {keys}")
-    say(f"Starting from the weights of {source} at step {other.step}")
+    say(f"Starting from the weights of {source} at step {other.step}" + (keys and f". Unlike this run, it had {keys}"))
     return other.model.params()

@@ -77,7 +77,7 @@ def test_a_sharded_llama_keeps_its_logits_and_its_start_token(cubit, tmp_path):
     for file in set(files.values()):
         save_file({name: x for name, x in TENSORS.items() if files[name] == file}, source / file)
     (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    inner = load_tokenizer("bytes")._inner
+    inner = load_tokenizer("bytes").inner
     inner.add_special_tokens(["<s>"])
     inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
     inner.save(str(source / "tokenizer.json"))
