@@ -5,6 +5,7 @@ import pytest
 
 # No test may probe a cloud's metadata address.
 os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")  # The tests' time goes on compiling.
 
 import jax
 

@@ -59,6 +59,8 @@ class Trainer:
             self.model = LanguageModel.abstract(config.model, compute_dtype(config))
             self.micro_batches = micro_batches(config, mesh, on_cpu())
             self.implementation = _implementation(config)
+            # On a CPU, LLVM's higher levels take half as long again to compile, and the step runs no faster.
+            self._jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1} if on_cpu() else None)
         self.shapes: State = place(jax.eval_shape(self._start, self.model.params()), mesh)
         self.shardings: State = jax.tree.map(lambda x: x.sharding, self.shapes)
         self.per_device = NamedSharding(mesh, P(AXES))
@@ -76,8 +78,8 @@ class Trainer:
             return self._start(LanguageModel(self.config.model, rngs=nnx.Rngs(jax.random.key(seed))).params())
 
         if params is None:
-            return jax.jit(fresh, out_shardings=self.shardings)(np.uint32(self.config.train.seed))
-        return jax.jit(self._start, out_shardings=self.shardings, donate_argnums=0)(params)
+            return self._jit(fresh, out_shardings=self.shardings)(np.uint32(self.config.train.seed))
+        return self._jit(self._start, out_shardings=self.shardings, donate_argnums=0)(params)
 
     def loss(self, params: Params, tokens: Array) -> tuple[Array, Array]:
         """These rows' share of the whole batch's mean loss, and the largest |U|."""
@@ -124,7 +126,7 @@ class Trainer:
         data, everywhere = self.config.data, NamedSharding(self.mesh, P())
         tokens = jax.ShapeDtypeStruct((data.batch_size, data.seq_len + 1), "int32", sharding=row_sharding(self.mesh))
         requests = jax.ShapeDtypeStruct((self.mesh.size, 2), "int32", sharding=self.per_device)
-        step = jax.jit(self._step, donate_argnums=0, out_shardings=(self.shardings, everywhere, everywhere))
+        step = self._jit(self._step, donate_argnums=0, out_shardings=(self.shardings, everywhere, everywhere))
         with self._tracing():
             traced = step.trace(self.shapes, tokens, requests)
             return traced.lower(lowering_platforms=(platform,) if platform else None)
