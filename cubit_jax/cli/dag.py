@@ -5,10 +5,8 @@ from pathlib import Path
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    actions = commands.add_parser("dag", help="learn a causal graph from a table").add_subparsers(
-        required=True, metavar="ACTION"
-    )
-    parser = actions.add_parser(
+    group = commands.add_parser("dag", help="learn a causal graph from a table")
+    parser = group.add_subparsers(required=True, metavar="ACTION").add_parser(
         "fit",
         help="fit an acyclic graph to a CSV file",
         description="Fit an acyclic graph to a table. The method assumes linear effects with equal noise variances, "

@@ -49,7 +49,7 @@ def draw(path: Path, names: list[str], weights: np.ndarray) -> None:
         for (x, y), label in zip(places, (textwrap.fill(name, 16, max_lines=3) for name in names), strict=True)
     ]
     figure.draw_without_rendering()  # Sizes the boxes, at which the arrows stop.
-    for i, j in np.argwhere(weights):
+    for i, j in np.argwhere(weights).tolist():
         arrow = FancyArrowPatch(
             places[i],
             places[j],
