@@ -87,7 +87,8 @@ def programs() -> None:
     for implementation in ("mosaic_gpu", "xla"):
         for length in (1024, 16_384):
             compiled = compile_op("krr", implementation, 64, length)
-            computations = dict(re.findall(r"^(ENTRY|%[\w.-]+) [^\n]*\{\n(.*?)^\}", compiled.as_text(), re.M | re.S))
+            text = compiled.as_text() or ""
+            computations = dict(re.findall(r"^(ENTRY|%[\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
             launches, unknown = _launches(computations, "ENTRY")
             memory = compiled.memory_analysis().temp_size_in_bytes / 1e6  # type: ignore[union-attr]
             print(f"| `{implementation}` | 12 x 64 | {length} | {launches} | {unknown} | {memory:,.0f} |", flush=True)

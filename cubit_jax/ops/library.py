@@ -40,7 +40,7 @@ def splash(q: Array, k: Array, v: Array, coef: Array, start: Array | None) -> Ar
     with jax.ensure_compile_time_eval():
         kernel = tpu.make_splash_mha_single_device(
             tpu.MultiHeadMask([tpu.CausalMask((length, length))] * heads),
-            block_sizes=tpu.BlockSizes(*[tile] * 8),
+            block_sizes=tpu.BlockSizes(*[tile] * 8),  # type: ignore[arg-type]
             residual_checkpoint_name=SAVED,
             interpret=on_cpu(),
         )

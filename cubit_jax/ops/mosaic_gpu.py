@@ -104,8 +104,9 @@ def _mix_forward(kind: Kind, count: int, x: Problem, v: Array) -> tuple[Array, A
 
 
 def _mix_backward(kind: Kind, count: int, residuals: Any, g: Array) -> tuple[Any, Array]:
-    dq, dk, dv, dcoef = _backward(kind, count, *residuals, g)
-    return residuals[0]._replace(q=dq, k=dk, coef=dcoef, start=None, end=None), dv
+    x, v, saved = residuals
+    dq, dk, dv, dcoef = _backward(kind, count, x, v, saved, g)
+    return x._replace(q=dq, k=dk, coef=dcoef, start=None, end=None), dv
 
 
 _mix.defvjp(_mix_forward, _mix_backward)

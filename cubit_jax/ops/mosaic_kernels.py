@@ -171,7 +171,7 @@ def substitute(
             r.inverse.fetch(r.low, local, 1)
             view = View(r.bounds, i, weighted, transposed)
             lse = None if transposed else load(r.lse, local)
-            weight = load(r.coef, i) if weighted else None
+            weight: Any = load(r.coef, i) if weighted else None
             first, stop = jnp.maximum(view.first - base, 0), jnp.minimum(view.stop - base, chunk.blocks)
             first, stop = (local + 1, stop) if transposed else (first, local)
 

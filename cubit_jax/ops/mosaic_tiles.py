@@ -41,7 +41,7 @@ class Buffer(NamedTuple):
 
 def shared(count: int, width: int) -> Any:
     """Room for `count` tiles, laid out for the tensor cores."""
-    layout = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+    layout = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM((count, TILE, width), jnp.bfloat16, transforms=layout)
 
 

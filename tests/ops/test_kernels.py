@@ -92,7 +92,7 @@ def test_one_chunk(kind):
 
 @needs_mosaic
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["krr", "delta"])
+@kinds
 @pytest.mark.parametrize(("dim", "starts"), [(128, ()), (64, (63, 128, 129, 256))])
 def test_three_chunks_and_a_block_of_padding(kind, dim, starts, short_chunks):
     from cubit_jax.ops import mosaic_gpu

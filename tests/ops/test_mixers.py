@@ -73,7 +73,7 @@ def check(kind, implementation, args, segments=None):
         slow("xla", "float32", 2500, 64, True),
         slow("xla", "bfloat16", 1000, 128, True),
         mosaic("bfloat16", 1, 64, False),
-        mosaic("bfloat16", 150, 128, True),
+        mosaic("bfloat16", 150, 64, True),
         mosaic("bfloat16", 320, 64, False),
     ],
 )
