@@ -12,6 +12,7 @@ from jax import Array, lax
 from cubit_jax.model.config import ModelConfig
 from cubit_jax.model.context import Context
 from cubit_jax.model.language_model import Block, LanguageModel
+from cubit_jax.ops.api import kernel_keys
 from cubit_jax.ops.common import dot, wide
 
 # One layer's "keys", "coefficients" and, if its mixer solves, "solve_keys": each [batch, heads, time, dim].
@@ -22,12 +23,6 @@ def bucket(size: int, least: int = 32) -> int:
     """`size` rounded up to one of few values, so that few programs are compiled."""
     step = max(least, 2 ** (size - 1).bit_length() // 4)
     return size + -size % step
-
-
-def _references(r: Array, scale: Array) -> Array:
-    """The keys of `ops.krr_solve`'s kernel."""
-    squares = jnp.square(wide(r)).sum(-1, keepdims=True)
-    return (r * scale[:, None] * lax.rsqrt(jnp.maximum(squares, 1e-12))).astype(r.dtype)
 
 
 class _Prefill(Context):
@@ -42,7 +37,7 @@ class _Prefill(Context):
         return super().attention(q, k, u)
 
     def krr_solve(self, r: Array, rhs: Array, scale: Array, ridge: Array) -> Array:
-        self.cache["solve_keys"] = _references(r, scale)
+        self.cache["solve_keys"] = kernel_keys(r, scale)
         return super().krr_solve(r, rhs, scale, ridge)
 
     def delta_solve(self, q: Array, k: Array, v: Array, beta: Array) -> Array:
@@ -76,7 +71,7 @@ class _Step(Context):
         return (earlier + own * u.repeat(q.shape[2] // u.shape[2], axis=2)).astype(u.dtype)
 
     def krr_solve(self, r: Array, rhs: Array, scale: Array, ridge: Array) -> Array:
-        earlier, own = self._average("solve_keys", r, _references(r, scale))
+        earlier, own = self._average("solve_keys", r, kernel_keys(r, scale))
         return ((rhs - earlier) / (own + ridge[:, None])).astype(rhs.dtype)
 
     def delta_solve(self, q: Array, k: Array, v: Array, beta: Array) -> Array:

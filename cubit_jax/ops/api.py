@@ -1,6 +1,5 @@
 """The mixers' operations: their checks, their scaling and the choice of back end."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Literal, get_args
 
@@ -12,7 +11,7 @@ from jaxtyping import Float, Int
 
 from cubit_jax.ops import dense, library, xla
 from cubit_jax.ops.common import Kind, wide
-from cubit_jax.ops.partition import _mesh, _split, per_shard
+from cubit_jax.ops.partition import per_shard
 
 Implementation = Literal["auto", "dense", "xla", "mosaic_gpu"]
 Heads = Float[Array, "batch time heads dim"]
@@ -64,6 +63,12 @@ def _check_mosaic_gpu(dtype: DTypeLike, dim: int) -> None:
     raise ValueError(f"implementation 'mosaic_gpu' needs {need}. 'auto' works everywhere.")
 
 
+def kernel_keys(r: Heads, scale: Array | float) -> Heads:
+    """scale r / |r|: the keys that Cubit's kernel scores r against."""
+    squares = jnp.square(wide(r)).sum(-1, keepdims=True)
+    return (r * (jnp.reshape(scale, (-1, 1)) * lax.rsqrt(jnp.maximum(squares, _SMALLEST_NORM**2)))).astype(r.dtype)
+
+
 @_jit
 def krr_solve(
     r: Heads,
@@ -78,9 +83,7 @@ def krr_solve(
     for name, value in (("scale", scale), ("ridge", ridge)):
         if jnp.shape(value) not in ((), r.shape[2:3]):
             raise ValueError(f"{name} must be [heads] = {r.shape[2:3]}, not {jnp.shape(value)}")
-    squares = jnp.square(wide(r)).sum(-1, keepdims=True)
-    b = r * (jnp.reshape(scale, (-1, 1)) * lax.rsqrt(jnp.maximum(squares, _SMALLEST_NORM**2)))
-    return _mix("krr", r, b, rhs, jnp.reshape(ridge, (-1, 1)), segment_ids, implementation)
+    return _mix("krr", r, kernel_keys(r, scale), rhs, jnp.reshape(ridge, (-1, 1)), segment_ids, implementation)
 
 
 @_jit
@@ -146,23 +149,9 @@ def _mix(
     if name in ("dense", "xla"):
         return per_shard(partial((dense if name == "dense" else xla).mix, kind), operands, inner=2)
     if name != "mosaic_gpu":
-        return _per_device(library.cudnn if name == "cudnn" else library.splash, operands)
+        return per_shard(library.cudnn if name == "cudnn" else library.splash, operands, inner=2, kernel=True)
     if q.shape != v.shape:
         raise ValueError(f"'mosaic_gpu' needs keys {k.shape} and values {v.shape} of the same shape")
     from cubit_jax.ops import mosaic_gpu  # Pallas is slow to import.
 
-    return _per_device(partial(mosaic_gpu.mix, kind), operands)
-
-
-def _per_device(kernel: Callable[..., Array], operands: tuple) -> Array:
-    """`per_shard` for kernels, which JAX can neither partition by itself nor check for the axes they vary along."""
-    mesh = _mesh(operands[0])
-    free = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
-    if not free:
-        return kernel(*operands)
-    spec = _split(mesh, operands[0].shape, 2)
-    mapped = jax.shard_map(kernel, in_specs=spec, out_specs=spec, axis_names=free, check_vma=False)
-    with jax.sharding.use_abstract_mesh(mesh):
-        if mesh.explicit_axes:
-            mapped = jax.sharding.auto_axes(mapped, out_sharding=jax.typeof(operands[0]).sharding.spec)
-        return mapped(*operands)
+    return per_shard(partial(mosaic_gpu.mix, kind), operands, inner=2, kernel=True)

@@ -73,12 +73,13 @@ def _total(hidden: Array, targets: Array, table: Array) -> Array:
 def _total_forward(hidden: Array, targets: Array, table: Array) -> tuple[Array, tuple[Array, Array]]:
     padded, score = _scorer(table, hidden.dtype)
 
-    def step(dtable: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def step(dtable: Array, chunk: tuple[Array, Array]) -> tuple[Array, Any]:
         losses, dlogits = score(*chunk)
         dhidden = dot("tv,vw->tw", dlogits, padded).astype(hidden.dtype)
         return dtable + dot("tw,tv->wv", chunk[0], dlogits), (losses, dhidden)
 
-    dtable, (losses, dhidden) = lax.scan(step, jnp.zeros_like(wide(padded).T), _chunks(hidden, targets))
+    dtable, each = lax.scan(step, jnp.zeros_like(wide(padded).T), _chunks(hidden, targets))
+    losses, dhidden = each
     dhidden = dhidden.reshape(-1, hidden.shape[-1])[: targets.size].reshape(hidden.shape)
     return losses.sum(keepdims=True), (dhidden, dtable.T[: len(table)].astype(table.dtype))
 

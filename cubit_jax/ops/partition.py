@@ -39,24 +39,32 @@ def _split(mesh: AbstractMesh, shape: Sequence[int], inner: int) -> P:
 
 
 def per_shard(
-    function: Callable[..., Array], args: Sequence[Any], *, inner: int, shared: Sequence[Array] = ()
+    function: Callable[..., Array],
+    args: Sequence[Any],
+    *,
+    inner: int,
+    shared: Sequence[Array] = (),
+    kernel: bool = False,
 ) -> Array:
     """Run `function(*args, *shared)` on each device's own part of dimensions 0 and `inner`.
 
     Every one of `args`, and the result, is split alike. Each device sees the whole of `shared`.
+    JAX can neither partition a `kernel` by itself, nor check which axes it varies along.
     """
     mesh = _mesh(args[0])
     spec = _split(mesh, args[0].shape, inner)
     used = tuple(jax.tree.leaves(tuple(spec)))
-    if not used and not mesh.explicit_axes:
+    free = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
+    if not (used or mesh.explicit_axes or (kernel and free)):
         return function(*args, *shared)
 
     def local(args: Sequence[Any], shared: Sequence[Array]) -> Array:
-        return function(*args, *jax.lax.pcast(shared, used, to="varying"))
+        return function(*args, *(jax.lax.pcast(x, used, to="varying") for x in shared))
 
     def mapped(*inputs: Any) -> Array:
-        free = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
-        return jax.shard_map(local, in_specs=(spec, P()), out_specs=spec, axis_names=free)(*inputs)
+        return jax.shard_map(local, in_specs=(spec, P()), out_specs=spec, axis_names=free, check_vma=not kernel)(
+            *inputs
+        )
 
     with jax.sharding.use_abstract_mesh(mesh):
         if mesh.explicit_axes:

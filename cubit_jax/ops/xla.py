@@ -116,20 +116,24 @@ def _backward(kind: Kind, tiling: Tiling, x: Operands, result: Result, cotangent
         dz = dz.astype(dtype)
         delta = (wide(dz) * z).sum(-1, keepdims=True)
 
-        def score_gradients(p: Array, k: Array, values: Array) -> tuple[Array, Array]:
+        def score_gradients(p: Array, k: Array, values: Array) -> tuple[Array, Array, Array]:
             ds = (p * (_nt(dz, values) - delta)).astype(dtype)
-            return _nn(ds, k), _tn(ds, rows.q)
+            return _nn(ds, k), _tn(ds, rows.q), wide(ds).sum(-1, keepdims=True)
 
-        def column(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            dq, dk_sums, dv_sums = carry
+        def column(j: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            dq, excess, dk_sums, dv_sums = carry
             k, values = tiling.read(columns, group, j)
             p = exp(_scores(rows, k, j) - lse)
-            dq_j, dk_j = score_gradients(p, k, values)
+            dq_j, dk_j, excess_j = score_gradients(p, k, values)
             dv_j = _tn(p.astype(dtype), dz)
-            return dq + dq_j, _add(dk_sums, j, dk_j), _add(dv_sums, j, dv_j)
+            return dq + dq_j, excess + excess_j, _add(dk_sums, j, dk_j), _add(dv_sums, j, dv_j)
 
-        dq, dk = score_gradients(p, rows.k, values)
-        dq, dk_sums, dv_sums = _columns_before(i, rows, column, (dq, dk_sums, dv_sums))
+        dq, dk, excess = score_gradients(p, rows.k, values)
+        dq, excess, dk_sums, dv_sums = _columns_before(i, rows, column, (dq, excess, dk_sums, dv_sums))
+        if kind == "krr" and dtype == jnp.bfloat16:
+            # A row of ds sums to 0. Rounding leaves an excess that would swamp the scale's gradient, a sum
+            # over every token. Most of it is on the diagonal, where Cubit's weights are largest.
+            dq, dk = dq - excess * rows.k, dk - excess * rows.q
         grads = tiling.write(grads, group, i, Operands(dq, dk_sums[i] + dk, dv, dcoef, None))
         return grads, dk_sums, dv_sums
 

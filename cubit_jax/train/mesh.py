@@ -123,6 +123,6 @@ def make_mesh(config: Config, devices: Any = None) -> Mesh:
 
 def imagined_mesh(config: Config, devices: int, islands: int, platform: str, kind: str) -> AbstractMesh:
     """A mesh of devices that are not here, to trace and lower for."""
-    device = AbstractDevice(*(kind, 1, platform)[: len(fields(AbstractDevice))])  # Older JAX has no platform.
+    description: Any = (kind, 1, platform)[: len(fields(AbstractDevice))]  # Older JAX has no platform.
     shape = mesh_shape(config, devices, islands)
-    return AbstractMesh(shape, AXES, (AxisType.Auto,) * len(AXES), abstract_device=device)
+    return AbstractMesh(shape, AXES, (AxisType.Auto,) * len(AXES), abstract_device=AbstractDevice(*description))

@@ -92,7 +92,7 @@ class Run:
     def changed(self, config: Config, step: int) -> "Run":
         """This run, going on from `step` with `config`. A milestone stays one when the setting changes."""
         changes = [{"step": step, "change": text} for text in self.differences(config).values()]
-        milestones = sorted({*self.facts["milestones"], config.checkpoint.milestones} - {None})
+        milestones = sorted({n for n in (*self.facts["milestones"], config.checkpoint.milestones) if n})
         return Run(
             self.folder, config, self.facts | {"milestones": milestones, "changes": self.facts["changes"] + changes}
         )

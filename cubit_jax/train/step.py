@@ -66,7 +66,7 @@ class Trainer:
         self.per_device = NamedSharding(mesh, P(AXES))
 
     def _tracing(self) -> Any:
-        return jax.sharding.use_abstract_mesh(getattr(self.mesh, "abstract_mesh", self.mesh))
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
     def _start(self, params: Params) -> State:
         return State(params, self.optimizer.init(params), jnp.int32(0), jnp.int32(0))
@@ -95,15 +95,15 @@ class Trainer:
             (loss, largest), grads = jax.value_and_grad(self.loss, has_aux=True)(params, tokens)
             return loss, largest, jax.lax.with_sharding_constraint(grads, self.shardings.params)
 
-        def add(total: Params, tokens: Array) -> tuple[Params, tuple[Array, Array]]:
+        def add(total: Params, tokens: Array) -> tuple[Params, Array]:
             loss, largest, grads = one(tokens)
-            return optax.tree.add(total, grads), (loss, largest)
+            return optax.tree.add(total, grads), jnp.stack([loss, largest])
 
         if self.micro_batches == 1:
             return one(tokens)
         parts = tokens.reshape(-1, self.micro_batches, tokens.shape[1]).swapaxes(0, 1)  # No row changes device.
-        grads, (losses, largest) = jax.lax.scan(add, optax.tree.zeros_like(params), parts)
-        return losses.sum(), largest.max(), grads
+        grads, each = jax.lax.scan(add, optax.tree.zeros_like(params), parts)
+        return each[:, 0].sum(), each[:, 1].max(), grads
 
     def _step(self, state: State, tokens: Array, requests: Array) -> tuple[State, dict[str, Array], Array]:
         loss, largest, grads = self.gradients(state.params, tokens)

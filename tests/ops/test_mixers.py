@@ -103,6 +103,14 @@ def test_zero_and_repeated_vectors(kind, implementation):
     check(kind, implementation, (first.at[:, :5].set(0).at[:, 30:90].set(first[:, 29:30]), *rest))
 
 
+def test_repeated_tokens_in_bfloat16_leave_the_scales_gradient_sound():
+    r, rhs, scale, ridge = inputs("krr", 100, 64, dtype="bfloat16")
+    args = r.at[:, 30:90].set(r[:, 29:30]), rhs, scale, ridge
+    got = with_gradients(partial(ops.krr_solve, implementation="xla"), args)
+    want = with_gradients(partial(ops.krr_solve, implementation="dense"), [x.astype("float32") for x in args])
+    assert_close(got[3:], want[3:], TOLERANCE["bfloat16"])
+
+
 def test_solution_satisfies_the_system():
     r, rhs, scale, ridge = (np.asarray(x) for x in inputs("krr", 90, batch=1, heads=1))
     u = np.asarray(ops.krr_solve(r, rhs, scale, ridge))[0, :, 0]
