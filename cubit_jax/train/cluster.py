@@ -42,7 +42,9 @@ def _join() -> None:
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from `Signals`.
     jax.distributed.initialize(address, heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT, **options)
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":  # A cached program deadlocks in Gloo's collectives.
+    # Collectives hang unless every process has the very same program, down to its record of source lines.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":  # There, only process 0 would find it in the cache.
         jax.config.update("jax_enable_compilation_cache", False)
 
 
