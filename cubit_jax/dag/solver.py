@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from cubit_jax.dag.executor import Executor, decode, encode, steer
-from cubit_jax.dag.graphs import prune
+from cubit_jax.dag.graphs import least_variance_order, prune
 from cubit_jax.dag.update import Controls, Slopes, State, descend, slopes
 
-# The problem is not convex, so it is solved from W = 0 once for each first ρ, and the lower objective wins.
+# The problem is not convex, so it is solved from W = 0 once for each first ρ, and once more with the edges
+# held to a likely order of the variables. The lowest objective wins.
 FIRST_RHOS = 1e-2, 1e3
 H_TOLERANCE, MAX_RHO = 1e-6, 1e16  # ρ grows tenfold a stage until one of these is reached.
 # A stage ends when WINDOW trials lower the objective by less than TOLERANCE for each variable, or at MAX_TRIALS.
@@ -138,11 +139,12 @@ def fit(
     mask = ~np.eye(p, dtype=bool) & (True if forbidden is None else forbidden == 0)
     block = Executor(p) if transformer else None
     every = max(1, min(2000, 10**9 // p**3) // (20 if transformer else 1))  # Returns about once a second.
+    starts = [*((rho, mask) for rho in FIRST_RHOS), (FIRST_RHOS[0], mask & least_variance_order(covariance))]
     ends = []
-    for index, first_rho in enumerate(FIRST_RHOS):
-        for run in follow(covariance, mask, l1, first_rho, block, every):
+    for index, (first_rho, allowed) in enumerate(starts):
+        for run in follow(covariance, allowed, l1, first_rho, block, every):
             part = min(np.log(run.controls.rho / first_rho) / np.log(1e11 / first_rho), 0.99)  # Most end near 1e10.
-            report(int(100 * (index + part) / len(FIRST_RHOS)), f"ρ {run.controls.rho:.0e}  h {run.here.h:.1e}")
+            report(int(100 * (index + part) / len(starts)), f"ρ {run.controls.rho:.0e}  h {run.here.h:.1e}")
         ends.append(prune(np.asarray(run.state.weights)))
     report(100, "")
 
