@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from absl import logging as absl_logging
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
@@ -17,6 +18,9 @@ from cubit_jax.train.mesh import leaf_names
 
 VERSION = 1
 Parts = dict[str, Any]  # Trees of arrays that can be read apart: "params" and "optimizer".
+
+# Each of Orbax's threads logs the traceback of a failed save, which `Saver` then reports once.
+absl_logging.get_absl_logger().addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))
 
 
 def _named(parts: Parts) -> Parts:
@@ -130,6 +134,6 @@ class Saver:
             yield
         except Exception as error:
             raise OSError(
-                f"could not save a checkpoint in {self._folder}: {error!s:.200}\n"
+                f"could not save a checkpoint in {self._folder}: {error!s:.500}\n"
                 "Earlier checkpoints are intact. Check for a full disk, then run the same command to resume."
             ) from error
