@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 METHODS = "solver", "notears", "dagma", "notears-0.05"  # At their defaults; the last has the solver's l1.
-FIRST_SEED = 2000  # The controller was tuned on lower seeds.
+FIRST_SEED = 2000  # The step sizes and stages were tuned on lower seeds.
 
 
 def load(method):
