@@ -64,8 +64,8 @@ class Store:
     def hold_out(self, held: np.ndarray, content: str) -> "Store":
         self.held, self.fingerprint = held, digest(content, self.tokenizer.fingerprint, sha(held.tobytes()))
         starts, lengths = held[np.argsort(held[:, 0])].T
-        self.kept_starts = memoryview(np.append(0, starts + lengths))
-        self.kept_edges = memoryview(np.append(0, np.cumsum(np.append(starts, self.total) - self.kept_starts)))
+        self.kept_starts = np.append(0, starts + lengths).data
+        self.kept_edges = np.append(0, np.cumsum(np.append(starts, self.total) - self.kept_starts)).data
         self.tokens: int = self.kept_edges[-1]
         return self
 

@@ -22,7 +22,7 @@ HEARTBEAT_TIMEOUT = 60
 
 
 def _join() -> None:
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     env = os.environ

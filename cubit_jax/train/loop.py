@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from os import PathLike
 from typing import NamedTuple
 
@@ -74,7 +74,7 @@ def _run(
         for step in range(begin.step + 1, config.steps + 1):
             beat(f"taking step {step}")
             if config.profile and step == config.profile[0]:
-                profiling.enter_context(jax.profiler.trace(os.fspath(begin.run.folder / "profile")))
+                profiling.enter_context(_trace(begin.run.folder / "profile"))
             overdue = saving.minutes is not None and time.monotonic() - saved_at > 60 * saving.minutes
             state, metrics, agreed = advance(state, batch.tokens, feed.from_each_device(signals.received, overdue))
             used, last = batch, step == config.steps
@@ -100,6 +100,12 @@ def _run(
             if stop and not last:
                 return Outcome(step, stop)
     return Outcome(config.steps, 0)
+
+
+def _trace(folder: PathLike[str]) -> AbstractContextManager:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # Tracing Python can crash a process in which a save's threads come and go.
+    return jax.profiler.trace(os.fspath(folder), profiler_options=options)
 
 
 def _validate(
