@@ -12,7 +12,7 @@ BATCH_AXES = ("data", "fsdp")
 HEAD_AXES = ("tensor", "context")
 
 
-def _mesh(x: Array) -> AbstractMesh:
+def mesh_of(x: Array) -> AbstractMesh:
     current = jax.sharding.get_abstract_mesh()
     return jax.typeof(x).sharding.mesh if current.empty else current
 
@@ -51,7 +51,7 @@ def per_shard(
     Every one of `args`, and the result, is split alike. Each device sees the whole of `shared`.
     JAX can neither partition a `kernel` by itself, nor check which axes it varies along.
     """
-    mesh = _mesh(args[0])
+    mesh = mesh_of(args[0])
     spec = _split(mesh, args[0].shape, inner)
     used = tuple(jax.tree.leaves(tuple(spec)))
     free = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)

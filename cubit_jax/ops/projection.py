@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cubit_jax.ops.partition import on_cpu
+from cubit_jax.ops.partition import mesh_of, on_cpu
 
 
 def project(x: Array, kernel: Array, *args: Any, **options: Any) -> Array:
     """`lax.dot_general` for `x @ kernel`."""
-    return _project(x, kernel) if on_cpu() else lax.dot_general(x, kernel, *args, **options)
+    one_cpu = on_cpu() and mesh_of(x).size <= 1  # Across devices, JAX's own gradient knows what to sum.
+    return _project(x, kernel) if one_cpu else lax.dot_general(x, kernel, *args, **options)
 
 
 @jax.custom_vjp

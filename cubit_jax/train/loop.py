@@ -85,7 +85,7 @@ def _run(
                 profiling.close()
             report.step(step, metrics)
             skipped = int(metrics["skipped"])
-            if skipped >= MOST_SKIPPED or (skipped and last):
+            if skipped >= (2 if last else MOST_SKIPPED):
                 raise UserError(
                     f"the loss or its gradient was not finite for the last {skipped} steps, up to step {step}. None of "
                     "them changed the weights. Lower optimizer.learning_rate, or raise model.ridge in a new run"

@@ -60,6 +60,16 @@ def test_cubit_is_its_formula():
     np.testing.assert_allclose(got, softmax(q @ k.T / 8**0.5) @ u @ np.asarray(mixer.out.kernel[...]), atol=1e-6)
 
 
+def test_the_mixer_trains_inside_a_callers_shard_map():
+    mixer = Cubit(replace(TINY, implementation="auto"), rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(2, 24, 32)).astype("f")
+    gradient = jax.grad(lambda mixer, x: jnp.square(mixer(x)).sum())
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("rows",))
+    mapped = jax.shard_map(gradient, mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P())
+    got, want = (jax.tree.leaves(jax.jit(function)(mixer, x)) for function in (mapped, gradient))
+    assert all(np.linalg.norm(a - np.asarray(b)) <= 1e-4 * np.linalg.norm(b) for a, b in zip(got, want, strict=True))
+
+
 def test_keeping_the_sweeps_does_not_solve_again():
     def loops(remat):
         model = LanguageModel.abstract(replace(TINY, remat=remat, implementation="xla"))
