@@ -37,7 +37,7 @@ def main(root: Path) -> None:
     rng, broken, processes = random.Random(0), root / "broken", 1
     assert launch(root / "unbroken", 1).wait() == 0
     for kill in range(KILLS):
-        processes = rng.choice([n for n in (1, 2, 4) if n != processes])
+        processes = rng.choice([n for n in (1, 1, 1, 2, 2, 2, 4) if n != processes])
         job, target = launch(broken, processes), len(losses(broken)) + rng.randrange(1, 9)
         deadline = time.monotonic() + (rng.uniform(1, 10) if rng.random() < 0.25 else 300)  # Some while starting.
         while len(losses(broken)) < target and time.monotonic() < deadline:
