@@ -15,7 +15,7 @@ from cubit_jax.model.context import Context
 from cubit_jax.model.layers import INITIAL_SCALE, Mlp, norm
 from cubit_jax.model.mixers import MIXERS, Tokens
 from cubit_jax.ops.common import dot
-from cubit_jax.ops.partition import shard_tokens
+from cubit_jax.ops.partition import per_shard, shard_tokens
 
 Ids = Int[Array, "batch time"]
 Params = dict[str, Any]
@@ -64,7 +64,11 @@ class LanguageModel(nnx.Module):
         return (self.embedding if self.config.tie_embeddings else self.head)[...]
 
     def embed(self, tokens: Ids) -> Tokens:
-        return shard_tokens(self.embedding[...][tokens].astype(self.dtype))
+        # Left to itself, XLA would send every token's vector to every device. The table is the smaller.
+        vectors = per_shard(
+            lambda tokens, table: table[tokens], (jnp.asarray(tokens),), inner=1, shared=(self.embedding[...],)
+        )
+        return shard_tokens(vectors.astype(self.dtype))
 
     def logits(self, hidden: Array) -> Array:
         return dot("...w,vw->...v", hidden, self.table.astype(hidden.dtype))

@@ -144,6 +144,8 @@ def stream(
 
     def turn(block: Array, carry: Any) -> Any:
         carry = step(block, carry, *(target.wait(lax.rem(block, jnp.int32(stages))) for _, target in sources))
+        if any(len(target.slots.shape) == 2 for _, target in sources):
+            plgpu.commit_smem()  # Vectors are read by plain loads, which only a fence orders before the next copy.
         fetch(block + stages)
         return carry
 
