@@ -35,7 +35,7 @@ class Tiling:
         if not on_cpu():
             widest = 2 ** int(math.log2(_ACCELERATOR_SCORES / (batch * heads)) / 2)
             return cls(shape, _even_tile(length, min(max(widest, 256), 2048), 128), batch, heads)
-        tile = _even_tile(length, 64 if length <= 512 else 128 if length <= 2048 else 256, 16)
+        tile = _even_tile(length, 64 if length <= 512 else 128 if length <= 1024 else 256, 16)
         group = _nearest_divisor(heads, _CPU_SCORES / tile**2)
         return cls(shape, tile, _nearest_divisor(batch, _CPU_SCORES / tile**2 / group), group)
 
