@@ -1,8 +1,10 @@
 """Orbax checkpoints: asynchronous, atomic, and checked when they are read."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from typing import Any
 
 import jax
@@ -17,6 +19,8 @@ from cubit_jax.train.files import is_remote
 from cubit_jax.train.mesh import leaf_names
 
 VERSION = 1
+# Listing old checkpoints without opening them ignores any damage in them, but Orbax 0.12.8 then fails to save.
+_LISTS_WITHOUT_READING = [int(n) for n in re.findall(r"\d+", version("orbax-checkpoint"))] >= [0, 12, 13]
 Parts = dict[str, Any]  # Trees of arrays that can be read apart: "params" and "optimizer".
 
 # Each of Orbax's threads logs the traceback of a failed save, which `Saver` then reports once.
@@ -113,7 +117,7 @@ class Saver:
             context=_context(run),
             preservation_policy=kept,
             cleanup_tmp_directories=True,
-            lightweight_initialize=True,
+            lightweight_initialize=_LISTS_WITHOUT_READING,
         )
 
     def save(self, step: int, parts: Parts, notes: dict[str, Any]) -> None:
