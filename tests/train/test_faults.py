@@ -109,7 +109,7 @@ def test_one_process_in_trouble_ends_them_all(job, run, unbroken, place, fault):
     shutil.copytree(unbroken, run)
     shutil.rmtree(run / "checkpoints" / "60")
     prelude = f"import os, time; from cubit_jax.train import checkpoint, report; {place} = lambda *_: {fault}"
-    running = job(run, "train.stall_timeout=20", processes=2, prelude=prelude)
+    running = job(run, f"train.stall_timeout={20 if 'sleep' in fault else 250}", processes=2, prelude=prelude)
     assert all(running.wait())
     assert {"1": "ZeroDivisionError", "t": "stalled while", "o": "process 0"}[fault[0]] in running.output
     assert saved_steps(run) == [50, 55] and not (run / "damaged").exists()
