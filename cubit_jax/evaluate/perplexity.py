@@ -61,7 +61,8 @@ def perplexities(
         raise UserError(f"--last {last} does not fit in a window of {min(lengths)}: lower it")
     if last and len(stream) <= span:
         raise UserError(f"--last needs a whole span of {span} targets, but there are {len(stream) - 1}")
-    return [_at_length(trained, stream, length, span, last, batch_size) for length in lengths]
+    sizes = trained.tokenizer.byte_lengths()
+    return [_at_length(trained, stream, sizes, length, span, last, batch_size) for length in lengths]
 
 
 def keep_perplexities(
@@ -84,9 +85,15 @@ def keep_perplexities(
 
 
 def _at_length(
-    trained: Trained, stream: np.ndarray, length: int, span: int, last: int | None, batch_size: int | None
+    trained: Trained,
+    stream: np.ndarray,
+    sizes: np.ndarray,
+    length: int,
+    span: int,
+    last: int | None,
+    batch_size: int | None,
 ) -> Perplexity:
-    eot, sizes = trained.tokenizer.eot, trained.tokenizer.byte_lengths()
+    eot = trained.tokenizer.eot
     starts = np.arange(span, len(stream), span) - length if last else np.arange(0, len(stream) - 1, length)
     offsets, scored = np.arange(length), slice(-(last or length), None)
     total = len(starts) * last if last else len(stream) - 1
