@@ -10,10 +10,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, Valida
 from cubit_jax.data import DataConfig
 from cubit_jax.errors import UserError
 from cubit_jax.model import ModelConfig
-from cubit_jax.presets import nearest, read_config
+from cubit_jax.presets import dotted, nearest, read_config
 from cubit_jax.schema import Section
-
-__all__ = ["Config", "load_config", "read_config", "validate"]
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -66,9 +64,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
 
     def flat(self) -> dict[str, Any]:
-        """Every value, under its dotted key."""
-        sections = self.model_dump(mode="json")
-        return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+        return dotted(self.model_dump(mode="json"))
 
     def for_vocabulary(self, size: int) -> "Config":
         """This config with an embedding for a tokenizer of `size` tokens."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,22 @@ def parse_yaml(text: str | bytes, origin: object) -> Any:
     return json.loads("".join(parts))
 
 
+def read_yaml(path: Any) -> Any:
+    """`path` is a pathlib or an etils path."""
+    with path.open("rb") as file:
+        return parse_yaml(file.read(LARGEST + 1), path)
+
+
+def dotted(sections: Mapping[str, Any]) -> dict[str, Any]:
+    """Every value, under its `section.key`."""
+    return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+
+
+def as_overrides(keys: Mapping[str, Any]) -> list[str]:
+    """Dotted keys as the words of a command line, which read back as the same values."""
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()]
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A hint for a misspelt `word`."""
     choices = sorted(choices)
@@ -61,8 +77,9 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"the choices are {', '.join(choices)}"
 
 
-def presets() -> dict[str, Path]:
-    return {path.stem: path for path in shipped("configs").rglob("*.yaml") if path.parent.name != "sweeps"}
+def presets(folders: Sequence[str] = (".", "corpora")) -> dict[str, Path]:
+    """The shipped files in these folders of configs/, by name."""
+    return {path.stem: path for folder in folders for path in (shipped("configs") / folder).glob("*.yaml")}
 
 
 def read_config(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -91,9 +108,7 @@ def _read(name: str, folder: Path, within: tuple[Path, ...]) -> dict[str, Any]:
             raise UserError(f"{part} is neither a file nor a preset; {nearest(part, presets())}")
         if path.resolve() in within:
             raise UserError(f"{path} is its own base")
-        with path.open("rb") as file:
-            own = parse_yaml(file.read(LARGEST + 1), path) or {}
-        if not isinstance(own, dict):
+        if not isinstance(own := read_yaml(path) or {}, dict):
             raise UserError(f"{path} must be a mapping of sections, such as model: and data:")
         base = _read(str(own.pop("base")), path.parent, (*within, path.resolve())) if "base" in own else {}
         for section, keys in (*base.items(), *own.items()):

@@ -14,11 +14,10 @@ from typing import Annotated, Any
 from etils import epath
 from pydantic import Field, PositiveInt, ValidationError
 
-from cubit_jax.config import Config, load_config, read_config
+from cubit_jax.config import Config, load_config
 from cubit_jax.errors import UserError
 from cubit_jax.evaluate.runs import experiment
-from cubit_jax.paths import shipped
-from cubit_jax.presets import LARGEST, nearest, parse_yaml
+from cubit_jax.presets import as_overrides, dotted, nearest, presets, read_config, read_yaml
 from cubit_jax.schema import Section
 from cubit_jax.train.checkpoint import saved_steps
 from cubit_jax.train.files import resolve, write_whole
@@ -86,16 +85,14 @@ class Planned:
 
 
 def shipped_sweeps() -> dict[str, Path]:
-    return {path.stem: path for path in (shipped("configs") / "sweeps").glob("*.yaml")}
+    return presets(["sweeps"])
 
 
 def _read(name: str) -> tuple[Sweep, Path]:
     path = Path(name) if Path(name).is_file() else shipped_sweeps().get(name.lower())
     if path is None:
         raise UserError(f"{name} is neither a file nor a shipped sweep; {nearest(name, shipped_sweeps())}")
-    with path.open("rb") as file:
-        mapping = parse_yaml(file.read(LARGEST + 1), path)
-    if not isinstance(mapping, dict):
+    if not isinstance(mapping := read_yaml(path), dict):
         raise UserError(f"{path} must be a mapping, with the keys {', '.join(Sweep.model_fields)}")
     try:
         return Sweep.model_validate(mapping), path.parent
@@ -119,7 +116,7 @@ def _keys(variant: str | dict[str, Any] | None, folder: Path) -> dict[str, Any]:
     layers = [read_config(str(folder / name) if (folder / name).is_file() else name) for name in names]
     for key, value in (item for layer in (*layers, own) for item in layer.items()):
         section = "." not in key and isinstance(value, dict)
-        keys |= {f"{key}.{inner}": value[inner] for inner in value} if section else {key: value}
+        keys |= dotted({key: value}) if section else {key: value}
     return keys
 
 
@@ -150,7 +147,7 @@ def expand(name: str, overrides: Sequence[str], out: str, only: Sequence[str] = 
         if len({json.dumps(keys.get(key)) for _, keys in combinations}) > 1:
             raise UserError(f"the sweep varies {key}, so it cannot be set for every run. Pick a variant with --only")
     for label, keys in combinations:
-        words = [*(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()), *overrides]
+        words = [*as_overrides(keys), *overrides]
         try:
             run = Planned(resolve(out) / label, load_config("default", words), ["default", *words], sweep.eval)
             _check(run)

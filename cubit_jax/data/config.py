@@ -4,11 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import yaml
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from cubit_jax.errors import UserError
-from cubit_jax.paths import shipped
+from cubit_jax.presets import presets, read_yaml
 from cubit_jax.schema import Section
 
 Path = Annotated[str, Field(min_length=1)]
@@ -65,11 +64,10 @@ class DataConfig(Reading):
 
 def named_source(words: Sequence[str], out: str, **options: Any) -> Source:
     """The source that a command line names: paths, or a corpus preset and any paths that replace its own."""
-    presets = {path.stem: path for path in (shipped("configs") / "corpora").glob("*.yaml")}
     keys: dict[str, Any] = {}
-    first = words[0]
-    if first in presets and (not os.path.exists(first) or os.path.abspath(first) == os.path.abspath(out)):
-        keys, words = yaml.safe_load(presets[first].read_text())["data"], words[1:]
+    first, corpora = words[0], presets(["corpora"])
+    if first in corpora and (not os.path.exists(first) or os.path.abspath(first) == os.path.abspath(out)):
+        keys, words = read_yaml(corpora[first])["data"], words[1:]
         keys.pop("stream", None)
     given = {"path": list(words) or None, **options}
     try:

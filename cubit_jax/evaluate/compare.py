@@ -14,7 +14,7 @@ from scipy import stats
 
 from cubit_jax.errors import UserError
 from cubit_jax.evaluate.runs import RUNNING, WATCHING, Measure, Record, find_runs, read_record
-from cubit_jax.presets import nearest, read_config
+from cubit_jax.presets import dotted, nearest, read_config
 from cubit_jax.train.files import resolve
 
 DEFAULT_BASELINE = "model.mixer=attention"
@@ -139,8 +139,7 @@ def _choose_baselines(groups: list[Group], wanted: str) -> bool:
     if named:
         candidates, held = named, []
     elif "=" in wanted:
-        sections = read_config("default", wanted.split(","))
-        values = {f"{section}.{key}": x for section, own in sections.items() for key, x in own.items()}
+        values = dotted(read_config("default", wanted.split(",")))
         candidates = [group for group in groups if values.items() <= group.settings.items()]
         free = (*values, *(_OF_THE_MIXER if "model.mixer" in values else ()))
         held = [key for key in keys if not key.startswith(free)]

@@ -1,7 +1,6 @@
 """What every launcher is given."""
 
 import hashlib
-import json
 import re
 import string
 from collections.abc import Sequence
@@ -35,14 +34,13 @@ class Job:
 
 def portable_config(config: str, overrides: Sequence[str]) -> list[str]:
     """Checks a config, and spells out its YAML files: they may be absent, or edited, when a worker starts."""
-    from cubit_jax.config import load_config, read_config
+    from cubit_jax.config import load_config
+    from cubit_jax.presets import as_overrides, dotted, read_config
 
     load_config(config, overrides)
     if not any(Path(part).is_file() for part in (config, *config.split("+"))):
         return [config, *overrides]
-    sections = read_config(config, []).items()
-    pairs = ((f"{name}.{key}", value) for name, section in sections for key, value in section.items())
-    return ["default", *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in pairs), *overrides]
+    return ["default", *as_overrides(dotted(read_config(config))), *overrides]
 
 
 class _Template(string.Template):

@@ -14,7 +14,7 @@ from cubit_jax.config import Config, validate
 from cubit_jax.data import Tokenizer, load_tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel
-from cubit_jax.presets import parse_yaml
+from cubit_jax.presets import read_yaml
 from cubit_jax.train.files import resolve, write_whole
 
 VERSION = 1
@@ -35,10 +35,10 @@ class Run:
         folder = resolve(path)
         if not (folder / "run.json").exists() or not (folder / "config.yaml").exists():
             raise UserError(f"{folder} is not a run folder: it lacks run.json or config.yaml")
-        facts = parse_yaml((folder / "run.json").read_bytes(), folder / "run.json")
+        facts = read_yaml(folder / "run.json")
         if not isinstance(facts, dict) or facts.get("version") != VERSION:
             raise UserError(f"{folder}/run.json is damaged, or from a newer cubit-jax: restore it, or upgrade")
-        return cls(folder, validate(parse_yaml((folder / "config.yaml").read_bytes(), folder / "config.yaml")), facts)
+        return cls(folder, validate(read_yaml(folder / "config.yaml")), facts)
 
     @classmethod
     def create(
