@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -25,6 +25,7 @@ from cubit_jax.data.sources import Document, Skips, bundles, documents, nothing_
 from cubit_jax.data.store import BLOCK, VERSION, are_token_files, open_store, read_manifest, sha
 from cubit_jax.data.tokenizer import Tokenizer, digest
 from cubit_jax.errors import UserError
+from cubit_jax.paths import atomic
 from cubit_jax.progress import progress, say
 
 JOB_BYTES = 2**25  # The least source that a host takes at a time, and the most tokens in a shard of it.
@@ -127,7 +128,7 @@ class Job:
         for name in map(self.name, count(len(receipts))):
             indices, skipped, work = [np.empty((0, 3), "<i8")], skips.count, self.out / WORK
             (work / f"{name}.json").unlink(missing_ok=True)
-            with _atomic(self.out / name) as shard:
+            with atomic(self.out / name, work / f"{name}.draft") as shard:
                 for bundle, tokens, index in encoded:
                     shard.write(tokens.data)
                     indices.append(index)
@@ -259,20 +260,10 @@ def _hold_out(indices: Iterable[np.ndarray], total: int, source: Source) -> np.n
     return np.ascontiguousarray(rows[np.argsort(rows[:, 0], kind="stable"), 2:])
 
 
-@contextmanager
-def _atomic(path: Path) -> Iterator[Any]:
-    """A file that appears whole or not at all, also after a power cut."""
-    draft = (path.parent if path.parent.name == WORK else path.parent / WORK) / f"{path.name}.draft"
-    with draft.open("w+b") as stream:
-        yield stream
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(path)
-
-
 def _write(path: Path, data: bytes) -> None:
-    with _atomic(path) as stream:
-        stream.write(data)
+    """The draft is in the work folder, so that a kill leaves nothing behind in the finished store."""
+    with atomic(path, (path.parent if path.parent.name == WORK else path.parent / WORK) / f"{path.name}.draft") as file:
+        file.write(data)
 
 
 def _npy(array: np.ndarray) -> bytes:

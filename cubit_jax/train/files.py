@@ -7,6 +7,7 @@ import fsspec
 from etils import epath
 
 from cubit_jax.errors import UserError
+from cubit_jax.paths import atomic
 
 
 def is_remote(path: str | PathLike[str]) -> bool:
@@ -29,12 +30,5 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
     if is_remote(path):
         path.write_bytes(content)
         return
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(partial, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic(path, path.with_name(f".{path.name}.{os.getpid()}")) as file:
+        file.write(content)
