@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from cubit_jax.errors import UserError
+
 
 def cache_folder() -> Path:
     """Token stores made on the way, and compiled programs. All of it can be made again."""
@@ -16,6 +18,13 @@ def shipped(name: str) -> Path:
     """`configs` or `launch`: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parent
     return package / name if (package / name).is_dir() else package.parent / name
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    """Whether a path of a run or an export is in a bucket. Any other URL is refused."""
+    if "://" in (text := os.fspath(path)) and not text.startswith("gs://"):
+        raise UserError(f"{path} must be on a file system or under gs://, the one object store that Orbax writes to")
+    return text.startswith("gs://")
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from cubit_jax.evaluate.runs import experiment
 from cubit_jax.presets import as_overrides, dotted, nearest, presets, read_config, read_yaml
 from cubit_jax.schema import Section
 from cubit_jax.train.checkpoint import saved_steps
-from cubit_jax.train.files import resolve, write_whole
+from cubit_jax.train.files import is_run, resolve, write_whole
 from cubit_jax.train.run import Run, check_free_or_ours
 
 MOST_RUNS = 1000
@@ -81,7 +81,7 @@ class Planned:
     def state(self) -> str:
         if self.trained():
             return "done" if self.evaluated() else "trained"
-        return "started" if (self.folder / "run.json").exists() else "new"
+        return "started" if is_run(self.folder) else "new"
 
 
 def shipped_sweeps() -> dict[str, Path]:

@@ -14,7 +14,7 @@ from cubit_jax.errors import UserError
 from cubit_jax.evaluate.results import keep
 from cubit_jax.progress import progress
 from cubit_jax.train.cluster import is_leader
-from cubit_jax.train.files import resolve
+from cubit_jax.train.files import is_run, resolve
 from cubit_jax.train.run import Run
 from cubit_jax.train.scoring import score
 from cubit_jax.train.weights import Trained
@@ -44,7 +44,7 @@ def read_stream(
         reading = trained.config.data.model_copy(update={"text_field": text_field} if text_field else {})
         stream = read_tokens(data, trained.tokenizer, reading, limit)
     else:
-        held_out = Run.open(run).validation() if (resolve(run) / "run.json").exists() else {}
+        held_out = Run.open(run).validation() if is_run(resolve(run)) else {}
         stream = np.concatenate([np.zeros(0, np.uint16), *held_out.values()])
     if len(stream) < 2:
         raise UserError(f"{data} has no text" if data else f"{run} has no validation documents: give --data")

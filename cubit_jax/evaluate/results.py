@@ -6,14 +6,14 @@ from typing import Any
 
 from cubit_jax.data.tokenizer import digest
 from cubit_jax.progress import say
-from cubit_jax.train.files import resolve, write_whole
+from cubit_jax.train.files import is_run, resolve, write_whole
 
 VERSION = 1
 
 
 def keep(run: str | PathLike[str], kind: str, step: int, settings: Any, content: dict[str, Any]) -> None:
     """The same `settings` at the same step replace their file. An export is left as it was written."""
-    if not (resolve(run) / "run.json").exists():
+    if not is_run(resolve(run)):
         return
     path = resolve(run) / "results" / f"{kind}-{step}-{digest(settings)[:12]}.json"
     try:

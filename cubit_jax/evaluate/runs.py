@@ -12,7 +12,7 @@ from etils import epath
 from cubit_jax.config import Config
 from cubit_jax.errors import UserError
 from cubit_jax.evaluate.results import VERSION
-from cubit_jax.train.files import resolve
+from cubit_jax.train.files import is_run, resolve
 from cubit_jax.train.metrics import read_metrics
 from cubit_jax.train.run import Run
 
@@ -56,8 +56,8 @@ def find_runs(paths: Sequence[str]) -> list[epath.Path]:
     """A folder that is not a run stands for the runs directly inside it."""
     found = []
     for folder in map(resolve, paths):
-        inside = [folder] if (folder / "run.json").exists() else sorted(folder.iterdir()) if folder.is_dir() else []
-        if not (runs := [path for path in inside if (path / "run.json").exists()]):
+        inside = [folder] if is_run(folder) else sorted(folder.iterdir()) if folder.is_dir() else []
+        if not (runs := [path for path in inside if is_run(path)]):
             raise UserError(f"{folder} is neither a run folder nor a folder of runs: no run.json was found")
         found += runs
     return list(dict.fromkeys(found))

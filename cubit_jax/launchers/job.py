@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cubit_jax.paths import shipped
+from cubit_jax.paths import is_remote, shipped
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,11 @@ class Job:
     restarts: int
     grace: int  # Seconds that workers get to save.
 
+    def __post_init__(self) -> None:
+        is_remote(self.run_dir)  # Refuses a URL that the workers would, before anything is booked.
+
     def command(self, python: str) -> list[str]:
         return [python, "-m", "cubit_jax", "train", *self.config, f"--run-dir={self.run_dir}"]
-
-    @property
-    def in_bucket(self) -> bool:
-        return re.match(r"(?!file:)\w+://", self.run_dir) is not None
 
     @property
     def name(self) -> str:

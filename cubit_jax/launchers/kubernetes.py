@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cubit_jax.errors import UserError
 from cubit_jax.launchers.job import Job, fill
+from cubit_jax.paths import is_remote
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ def manifest(job: Job, pods: Pods) -> str:
     claim, _, mount = (pods.volume or "").partition(":")
     if pods.volume and not (claim and mount.startswith("/")):
         raise UserError(f"--volume {pods.volume} is not CLAIM:/mount/point, such as training:/data.")
-    if not job.in_bucket and not (claim and Path(posixpath.normpath(job.run_dir)).is_relative_to(mount)):
+    if not is_remote(job.run_dir) and not (claim and Path(posixpath.normpath(job.run_dir)).is_relative_to(mount)):
         raise UserError(
             f"{job.run_dir} would be lost with its pod. Give a gs:// folder, "
             "or one below the mount point of --volume CLAIM:/mount/point."

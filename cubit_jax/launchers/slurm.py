@@ -13,6 +13,7 @@ from pathlib import Path
 from cubit_jax.errors import UserError
 from cubit_jax.launchers.job import Job, fill
 from cubit_jax.launchers.supervisor import STOPPED, supervise
+from cubit_jax.paths import is_remote
 from cubit_jax.progress import say
 
 
@@ -42,7 +43,7 @@ def _one_line(*words: str) -> str:
 
 
 def log_folder(job: Job) -> Path:
-    return Path.cwd() if job.in_bucket else Path(job.run_dir, "logs").expanduser().absolute()
+    return Path.cwd() if is_remote(job.run_dir) else Path(job.run_dir, "logs").expanduser().absolute()
 
 
 def script(job: Job, slurm: Slurm) -> str:

@@ -9,6 +9,7 @@ from itertools import count
 from cubit_jax.errors import UserError
 from cubit_jax.launchers.job import Job, fill
 from cubit_jax.launchers.supervisor import supervise
+from cubit_jax.paths import is_remote
 from cubit_jax.progress import say
 
 LOST = {"NOT_FOUND", "PREEMPTED", "TERMINATED", "STOPPED"}
@@ -29,7 +30,7 @@ class Slice:
 
 
 def command(job: Job, tpu: Slice) -> list[str]:
-    if not job.in_bucket:
+    if not is_remote(job.run_dir):
         raise UserError(
             f"The VMs of a slice share no disk, and lose {job.run_dir} when preempted. Give a gs:// folder."
         )

@@ -14,8 +14,8 @@ from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 from cubit_jax.errors import UserError
+from cubit_jax.paths import is_remote
 from cubit_jax.train.cluster import gather, is_leader, say
-from cubit_jax.train.files import is_remote
 from cubit_jax.train.mesh import leaf_names
 
 VERSION = 1

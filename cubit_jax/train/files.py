@@ -6,22 +6,19 @@ from os import PathLike
 import fsspec
 from etils import epath
 
-from cubit_jax.errors import UserError
-from cubit_jax.paths import atomic
-
-
-def is_remote(path: str | PathLike[str]) -> bool:
-    return "://" in os.fspath(path)
+from cubit_jax.paths import atomic, is_remote
 
 
 def resolve(path: str | PathLike[str]) -> epath.Path:
-    if "://" not in os.fspath(path):
+    if not is_remote(path):
         return epath.Path(os.path.abspath(os.path.expanduser(path)))
-    if not os.fspath(path).startswith("gs://"):
-        raise UserError(f"{path} must be on a file system or under gs://, the one object store that Orbax writes to")
     # Other processes write here too, so a remembered listing would be wrong.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return epath.Path(path)
+
+
+def is_run(folder: epath.Path) -> bool:
+    return (folder / "run.json").exists()
 
 
 def write_whole(path: epath.Path, content: str | bytes) -> None:

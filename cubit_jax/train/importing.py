@@ -15,7 +15,7 @@ from cubit_jax.data import Tokenizer, load_tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model.llama import llama_config, llama_params
 from cubit_jax.train import checkpoint
-from cubit_jax.train.files import resolve
+from cubit_jax.train.files import is_run, resolve
 from cubit_jax.train.run import Run, check_free_or_ours
 
 
@@ -23,7 +23,7 @@ def import_model(source: str, run_dir: str) -> Run:
     """`source` is a folder or a hub name. Nothing is written until all of it has been read."""
     folder = resolve(run_dir)
     check_free_or_ours(folder)
-    if checkpoint.saved_steps(folder) or ((folder / "run.json").exists() and Run.open(folder).facts["corpus"]):
+    if checkpoint.saved_steps(folder) or (is_run(folder) and Run.open(folder).facts["corpus"]):
         raise UserError(f"{folder} already holds a run. Choose another --run-dir")
     try:
         theirs = _mapping(_fetch(source, "config.json"))

@@ -18,9 +18,10 @@ import psutil
 from etils import epath
 
 from cubit_jax.errors import UserError
+from cubit_jax.paths import is_remote
 from cubit_jax.progress import say
 from cubit_jax.train.cluster import abort
-from cubit_jax.train.files import is_remote, write_whole
+from cubit_jax.train.files import write_whole
 
 RENEW, EXPIRE = 3.0, 30.0
 

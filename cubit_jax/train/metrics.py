@@ -11,7 +11,8 @@ from typing import Any
 
 from etils import epath
 
-from cubit_jax.train.files import is_remote, write_whole
+from cubit_jax.paths import is_remote
+from cubit_jax.train.files import write_whole
 
 NAME = "metrics.jsonl"
 _UPLOAD_EVERY = 60

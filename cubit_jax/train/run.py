@@ -15,7 +15,7 @@ from cubit_jax.data import Tokenizer, load_tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel
 from cubit_jax.presets import read_yaml
-from cubit_jax.train.files import resolve, write_whole
+from cubit_jax.train.files import is_run, resolve, write_whole
 
 VERSION = 1
 _OURS = ("config.yaml", "metrics.jsonl", "checkpoints", "tokenizer.json", "validation.npz")
@@ -33,7 +33,7 @@ class Run:
     @classmethod
     def open(cls, path: str | PathLike[str]) -> "Run":
         folder = resolve(path)
-        if not (folder / "run.json").exists() or not (folder / "config.yaml").exists():
+        if not is_run(folder) or not (folder / "config.yaml").exists():
             raise UserError(f"{folder} is not a run folder: it lacks run.json or config.yaml")
         facts = read_yaml(folder / "run.json")
         if not isinstance(facts, dict) or facts.get("version") != VERSION:
@@ -100,5 +100,5 @@ class Run:
 
 def check_free_or_ours(folder: epath.Path) -> None:
     """Refuse a folder in which a run would overwrite someone else's files."""
-    if not (folder / "run.json").exists() and (found := [name for name in _OURS if (folder / name).exists()]):
+    if not is_run(folder) and (found := [name for name in _OURS if (folder / name).exists()]):
         raise UserError(f"{folder} is not a run folder, but has {', '.join(found)}. Choose another --run-dir")

@@ -12,7 +12,7 @@ from cubit_jax.data import Tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel
 from cubit_jax.train import checkpoint, exports
-from cubit_jax.train.files import resolve
+from cubit_jax.train.files import is_run, resolve
 from cubit_jax.train.mesh import make_mesh, place
 from cubit_jax.train.run import Run
 from cubit_jax.train.step import compute_dtype
@@ -38,8 +38,8 @@ def _mesh_for_reading(config: Config) -> Mesh:
 def load(path: str | PathLike[str], step: int | None = None, mesh: Mesh | None = None) -> Trained:
     """The weights of an export, or of a run's checkpoint at `step` (by default its latest), sharded over `mesh`."""
     folder = resolve(path)
-    exported = None if (folder / "run.json").exists() else exports.description(folder)
-    if not exported and (folder / "config.json").exists() and not (folder / "run.json").exists():
+    exported = None if is_run(folder) else exports.description(folder)
+    if not exported and (folder / "config.json").exists() and not is_run(folder):
         raise UserError(f"{folder} is neither a run folder nor an export. `cubit import` reads a Hugging Face model")
     config = exports.read_config(exported) if exported else Run.open(folder).config
     mesh = mesh or _mesh_for_reading(config)

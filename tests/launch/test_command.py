@@ -24,6 +24,8 @@ def test_a_dry_run_prints_and_does_nothing_and_a_mistake_is_caught_first(rig, la
     assert "train.steps=7" in capsys.readouterr().out
     assert main([*command, "train.stpes=7"]) == 2
     assert "did you mean train.steps" in capsys.readouterr().err
+    assert main([*command, "--run-dir", "s3://bucket/run", "--dry-run"]) == 2
+    assert "under gs://" in capsys.readouterr().err
     assert os.listdir() == ["bin"]
 
 
