@@ -17,6 +17,7 @@ from pydantic import Field, PositiveInt, ValidationError
 from cubit_jax.config import Config, load_config
 from cubit_jax.errors import UserError
 from cubit_jax.evaluate.runs import experiment
+from cubit_jax.launchers.supervisor import caught_signals
 from cubit_jax.presets import as_overrides, dotted, nearest, presets, read_config, read_yaml
 from cubit_jax.schema import Section
 from cubit_jax.train.checkpoint import saved_steps
@@ -176,17 +177,9 @@ class Stopped(Exception):
 
 def _cubit(*words: str) -> int:
     """Runs a command. Asked to stop, it asks the child, and waits while the child saves."""
-    received: list[int] = []
-    with subprocess.Popen([sys.executable, "-m", "cubit_jax", *words], stdout=2) as child:
-
-        def relay(number: int, _: Any) -> None:
-            received.append(number)
-            child.terminate()
-
-        before = {number: signal.signal(number, relay) for number in STOPS}
+    command = [sys.executable, "-m", "cubit_jax", *words]
+    with subprocess.Popen(command, stdout=2) as child, caught_signals(STOPS, child.terminate) as received:
         code = child.wait()
-        for number, handler in before.items():
-            signal.signal(number, handler)
     if stops := received or [number for number in STOPS if code in (128 + number, -number)]:
         raise Stopped(stops[0])
     return code

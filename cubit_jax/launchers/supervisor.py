@@ -30,7 +30,7 @@ def supervise(
     If `relayed`, a command is srun or gcloud, with launch/worker.sh around each worker at its far end.
     If `resume`, workers that someone else stopped are restarted too.
     """
-    with _caught_signals() as signals:
+    with caught_signals(SIGNALS) as signals:
         for attempt in range(1, restarts + 2):
             codes = _attempt(commands, grace, relayed, signals)
             if set(codes) == {FINISHED}:
@@ -47,9 +47,15 @@ def supervise(
 
 
 @contextmanager
-def _caught_signals() -> Iterator[list[int]]:
+def caught_signals(numbers: Sequence[int], then: Callable[[], None] = lambda: None) -> Iterator[list[int]]:
+    """A list that grows as these signals arrive. Each one also calls `then`."""
     caught: list[int] = []
-    previous = {each: signal.signal(each, lambda n, _: caught.append(n)) for each in SIGNALS}
+
+    def note(number: int, _: object) -> None:
+        caught.append(number)
+        then()
+
+    previous = {each: signal.signal(each, note) for each in numbers}
     try:
         yield caught
     finally:
