@@ -1,9 +1,9 @@
 """cubit compare"""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
+from cubit_jax.cli._options import file_of
 from cubit_jax.progress import say
 
 
@@ -11,15 +11,10 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("compare", help="tables and plots of several runs, with gaps to a baseline")
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="a run folder, or a sweep's folder of runs")
-    add("--out", type=_report, default="comparison.html", metavar="FILE", help=".html, .md or .csv (%(default)s)")
+    report = file_of(".html", ".md", ".csv")
+    add("--out", type=report, default="comparison.html", metavar="FILE", help=".html, .md or .csv (%(default)s)")
     add("--baseline", help="key=value, a variant's name or a run folder (default: model.mixer=attention)")
     parser.set_defaults(run=run)
-
-
-def _report(text: str) -> Path:
-    if Path(text).suffix.lower() not in (".html", ".md", ".csv"):
-        raise argparse.ArgumentTypeError(f"{text!r} must end in .html, .md or .csv")
-    return Path(text).expanduser()
 
 
 def run(args: argparse.Namespace) -> None:

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from cubit_jax.cli._options import picture
+
 
 def register(commands: argparse._SubParsersAction) -> None:
     group = commands.add_parser("dag", help="learn a causal graph from a table")
@@ -15,7 +17,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     add = parser.add_argument
     add("table", type=Path, metavar="TABLE.csv", help="a header of names, then a row of numbers for each sample")
     add("--out", type=Path, required=True, metavar="EDGES.csv", help="where to write from,to,weight")
-    add("--plot", type=Path, metavar="FILE", help="also draw the graph, as .png, .svg or .pdf")
+    add("--plot", type=picture, metavar="FILE", help="also draw the graph, as .png, .svg or .pdf")
     add("--engine", choices=["solver", "transformer"], default="solver", help="what runs the updates (default: solver)")
     add("--forbid", nargs=2, action="append", default=[], metavar=("FROM", "TO"), help="rule out an edge; repeatable")
     add("--forbid-file", type=Path, metavar="FILE.csv", help="rule out the edges in this file's columns from and to")

@@ -1,11 +1,9 @@
 """cubit eval"""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
-from cubit_jax.cli._model import add_model, show
-from cubit_jax.cli._options import positive, positives
+from cubit_jax.cli._options import add_model, picture, positive, positives, show
 
 COLUMNS = {
     "length": "d",
@@ -27,15 +25,9 @@ def register(commands: Any) -> None:
     parser.add_argument("--last", type=positive, metavar="N", help="score only the last N targets of each span")
     parser.add_argument("--max-tokens", type=positive, metavar="N", help="keep the first N targets")
     parser.add_argument("--batch-size", type=positive, metavar="N", help="default: from the length")
-    parser.add_argument("--plot", type=_picture, metavar="FILE", help="draw the results in a .png, .svg or .pdf")
+    parser.add_argument("--plot", type=picture, metavar="FILE", help="draw the results in a .png, .svg or .pdf")
     parser.add_argument("--json", action="store_true", help="print JSON, which also has the loss by position")
     parser.set_defaults(run=run)
-
-
-def _picture(text: str) -> Path:
-    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise argparse.ArgumentTypeError(f"{text!r} must end in .png, .svg or .pdf")
-    return Path(text).expanduser()
 
 
 def run(args: argparse.Namespace) -> None:

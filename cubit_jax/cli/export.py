@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from cubit_jax.cli._model import add_model
+from cubit_jax.cli._options import add_model
 
 
 def register(commands: Any) -> None:

@@ -4,8 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from cubit_jax.cli._model import add_model
-from cubit_jax.cli._options import positive
+from cubit_jax.cli._options import add_model, positive
 from cubit_jax.errors import UserError
 
 

@@ -5,8 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cubit_jax.cli._model import add_model, show
-from cubit_jax.cli._options import positive
+from cubit_jax.cli._options import add_model, positive, show
 from cubit_jax.errors import UserError
 
 COLUMNS = {"task": "", "metric": "", "value": ".4f", "standard_error": ".4f", "items": ","}

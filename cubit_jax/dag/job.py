@@ -39,8 +39,6 @@ def fit_table(
     """Returns the number of edges written."""
     if not (0 <= l1 < np.inf and 0 <= threshold < np.inf):
         raise UserError("--l1 and --threshold must be finite, and at least 0.")
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"Cannot draw {plot}: the name must end in .png, .svg or .pdf.")
     _check_outputs([path for path in (table, forbid_file) if path], [path for path in (out, plot) if path])
     names, data = read_table(table, MAX_COLUMNS[engine])
     forbidden = edge_matrix([*forbid, *(read_edges(forbid_file) if forbid_file else [])], names)

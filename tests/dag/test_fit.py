@@ -29,7 +29,10 @@ def fit(tmp_path, monkeypatch):
 
     def run(content, *options):
         (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return main(["dag", "fit", "t.csv", "--out", "e.csv", *options])
+        try:
+            return main(["dag", "fit", "t.csv", "--out", "e.csv", *options])
+        except SystemExit as refusal:  # From argparse.
+            return refusal.code
 
     return run
 
