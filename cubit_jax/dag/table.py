@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cubit_jax.cells import as_text
 from cubit_jax.dag.graphs import strongest_first
 from cubit_jax.errors import UserError
 
@@ -94,7 +95,7 @@ def read_edges(path: Path) -> list[tuple[str, str]]:
 
 def edge_matrix(edges: Iterable[tuple[str, str]], names: list[str]) -> np.ndarray:
     """True at each edge. A name may be spelled as in the table or as `write_edges` wrote it."""
-    index = {spell(name): i for spell in (_as_text, str) for i, name in enumerate(names)}
+    index = {spell(name): i for spell in (as_text, str) for i, name in enumerate(names)}
     matrix = np.zeros((len(names), len(names)), bool)
     for source, target in edges:
         if unknown := [name for name in (source, target) if name not in index]:
@@ -103,13 +104,8 @@ def edge_matrix(edges: Iterable[tuple[str, str]], names: list[str]) -> np.ndarra
     return matrix
 
 
-def _as_text(name: str) -> str:
-    """An apostrophe stops a spreadsheet from running a name as a formula."""
-    return f"'{name}" if name.startswith(("=", "+", "-", "@", "'")) else name
-
-
 def write_edges(path: Path, names: list[str], weights: np.ndarray) -> None:
-    rows = [(_as_text(names[i]), _as_text(names[j]), f"{weights[i, j]:.4g}") for i, j in strongest_first(weights)]
+    rows = [(as_text(names[i]), as_text(names[j]), f"{weights[i, j]:.4g}") for i, j in strongest_first(weights)]
     # A spreadsheet may split at semicolons or tabs too.
     quote = {";", "\t"} & set("".join(names))
     with path.open("w", encoding="utf-8", newline="") as file:

@@ -16,6 +16,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from cubit_jax.cells import as_text
 from cubit_jax.errors import UserError
 
 MARK = "cubit compare, format 1"
@@ -174,13 +175,10 @@ def as_markdown(blocks: Iterable[Block], out: Path) -> dict[Path, bytes]:
 
 
 def as_csv(rows: Iterable[dict[str, object]], out: Path) -> dict[Path, bytes]:
-    def inert(x: object) -> object:
-        """A spreadsheet runs a cell that starts like a formula."""
-        return re.sub(r"^(?=\s*[-=+@])", "'", _printable(x)) if isinstance(x, str) else x
-
     writer = csv.DictWriter(buffer := io.StringIO(), COLUMNS.split(","))
     writer.writeheader()
-    writer.writerows({key: inert(x) for key, x in row.items()} for row in rows)
+    for row in rows:
+        writer.writerow({key: as_text(_printable(x)) if isinstance(x, str) else x for key, x in row.items()})
     return {out: buffer.getvalue().encode()}
 
 
