@@ -66,6 +66,8 @@ def find_runs(paths: Sequence[str]) -> list[epath.Path]:
 def read_record(folder: epath.Path) -> Record:
     try:
         return _record(Run.open(folder))
+    except UserError:
+        raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder} has a damaged run.json, log or results file ({error!r}). Restore it") from None
 
@@ -106,6 +108,7 @@ def _figures(kind: str, content: dict[str, Any]) -> Iterator[tuple[Measure, floa
     for row in content["results"]:
         if kind == "tasks":
             basis = f"at most {content['limit']:,} items a task" if content["limit"] else "every item"
+            basis += f", reading at most {content['max_length']:,} tokens" if "max_length" in content else ""
             yield Measure("task", basis, f"{row['task']} {row['metric']}", row["fingerprint"]), row["value"]
         else:
             part = f", the last {content['last']:,} of every {content['span']:,}" if content["last"] else ""

@@ -114,6 +114,18 @@ def test_tasks_compare_only_on_the_same_items(tmp_path):
     assert [row["gap"] for row in figures(tmp_path, measure="task").values()] == ["", "0.25", ""]
 
 
+def test_scores_at_another_max_length_stand_apart(tmp_path):
+    score(make(tmp_path / "a"), 0.5, "one")
+    content = json.loads((tmp_path / "a/results/tasks-1.json").read_text()) | {"max_length": 16}
+    content["results"][0]["value"] = 0.25
+    (tmp_path / "a/results/tasks-2.json").write_text(json.dumps(content))
+    rows = [row for row in csv.DictReader(report(tmp_path, ".csv").splitlines()) if row["measure"] == "task"]
+    assert {row["basis"]: row["mean"] for row in rows} == {
+        "every item": "0.5",
+        "every item, reading at most 16 tokens": "0.25",
+    }
+
+
 def test_unfinished_runs_and_stale_results_are_named_and_not_counted(tmp_path, capsys):
     seeds(tmp_path, "cubit", [2.0])
     make(tmp_path / "cubit-seed1", "train.seed=1", loss=9.0, reached=30)
@@ -161,8 +173,9 @@ def test_only_an_earlier_report_is_replaced(tmp_path):
 def test_bad_folders_are_explained(tmp_path):
     with pytest.raises(UserError, match="neither a run folder"):
         compare([str(tmp_path)])
-    with pytest.raises(UserError, match="newer"):
+    with pytest.raises(UserError, match="newer") as refusal:
         compare([str(make(tmp_path / "a", version=2))])
+    assert "has a damaged" not in str(refusal.value)
     (tmp_path / "a/results/perplexity-1.json").write_text("{")
     with pytest.raises(UserError, match="damaged"):
         compare([str(tmp_path)])

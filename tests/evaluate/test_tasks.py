@@ -89,6 +89,8 @@ def test_a_local_task_is_scored_and_kept(cubit, random_run, folder, direct):
     assert "acc_norm" in cubit("tasks", random_run, "--task-dir", folder, "--tasks", "odd", "--limit", 8)
     (kept,) = (random_run / "results").glob("tasks-*")
     assert json.loads(kept.read_text()) == {"version": 1, "step": 2, "limit": 8, "results": rows}
+    cubit("tasks", random_run, "--task-dir", folder, "--limit", 8, "--max-length", 7)
+    assert {json.loads(path.read_text()).get("max_length") for path in kept.parent.glob("tasks-*")} == {None, 7}
     assert "exists" in cubit("tasks", random_run, "--samples", folder / "odd.jsonl", fails=True)
 
 
