@@ -44,6 +44,6 @@ def run(args: argparse.Namespace) -> None:
     keep_perplexities(args.model, trained, args.data, stream, args.last, results)
     show([vars(result) for result in results], COLUMNS, args.json)
     if args.plot:
-        from cubit_jax.evaluate.perplexity_plot import plot
+        from cubit_jax.evaluate.plots import plot_perplexities
 
-        plot(results, trained.config.data.seq_len, args.plot)
+        plot_perplexities(results, trained.config.data.seq_len, args.plot)

@@ -5,23 +5,17 @@ import csv
 import html
 import io
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
-import matplotlib
-import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
-
-from cubit_jax.cells import as_text
+from cubit_jax.cells import as_text, printable
 from cubit_jax.errors import UserError
+from cubit_jax.evaluate.plots import Plot, svg
 
 MARK = "cubit compare, format 1"
 COLUMNS = "group,measure,at,seeds,mean,baseline,gap,margin,pairs,basis,fingerprint,corpus,tokenizer"
-COLOURS = ("#444444", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 HEAD = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="generator" content="{MARK}">
 <meta name="viewport" content="width=device-width, initial-scale=1"><title>Comparison of runs</title>
@@ -66,64 +60,12 @@ class Table(NamedTuple):
         return [[Cell(x) if isinstance(x, str) else x for x in row] for row in (self.header, *self.rows)]
 
 
-class Curve(NamedTuple):
-    label: str
-    colour: int
-    x: Any
-    y: Any
-    margins: Sequence[float] | None = None
-
-
-class Plot(NamedTuple):
-    title: str
-    x: str
-    y: str
-    curves: list[Curve]
-
-
 Block = str | Heading | Note | Table | list[Plot]
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
-def _svg(plot: Plot) -> bytes:
-    style = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": MARK}
-    with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph")  # The reader's browser has the fonts.
-        across = 2 if max(len(curve.label) for curve in plot.curves) < 28 else 1
-        figure = Figure((5, 3.4 + 0.2 * len(plot.curves) / across), layout="constrained")
-        axes, by_length = figure.subplots(), plot.x.endswith("length")
-        for index, (label, colour, x, y, margins) in enumerate(plot.curves):
-            turn, colour = divmod(colour, len(COLOURS))
-            line: Any = {"color": COLOURS[colour], "ls": ("-", "--", ":", "-.")[turn % 4], "lw": 1.3, "ms": 4}
-            aside = 1.04 ** (index - (len(plot.curves) - 1) / 2) if margins else 1  # So that no bar hides another.
-            name = " " + re.sub(r"(?<=^.{50}).{2,}", "…", _printable(label))  # A legend skips a leading underscore.
-            axes.errorbar(np.multiply(x, aside), y, margins, marker="o" * (len(x) < 12), label=name, **line)
-        if by_length:
-            lengths = sorted({x for curve in plot.curves for x in curve.x})
-            axes.set_xscale("log", base=2)
-            axes.set_xticks(lengths, map(str, lengths), rotation=45)
-            axes.minorticks_off()
-        else:
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            late = np.concatenate([curve.y[len(curve.y) // 10 :] for curve in plot.curves])
-            if len(late := late[np.isfinite(late)]) and (spread := np.ptp(late)):  # The first steps would dwarf these.
-                axes.set_ylim(late.min() - spread / 20, late.max() + spread / 5)
-        if plot.curves[0].margins:
-            axes.axhline(0, color=COLOURS[0], lw=1)
-        axes.set(xlabel=plot.x, ylabel=plot.y)
-        axes.set_title(plot.title, fontsize=11)
-        axes.grid(alpha=0.25)
-        figure.legend(loc="outside lower center", ncols=across, frameon=False, fontsize=9)
-        figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Creator": MARK, "Date": None})
-    return buffer.getvalue()
 
 
 def as_html(blocks: Iterable[Block], out: Path) -> dict[Path, bytes]:
     def tag(name: str, text: str, attributes: str = "") -> str:
-        return f"<{name}{attributes}>{html.escape(_printable(text))}</{name}>"
+        return f"<{name}{attributes}>{html.escape(printable(text))}</{name}>"
 
     def cell(name: str, content: Cell, words: bool) -> str:
         detail = tag("small", content.detail) if content.detail else ""
@@ -139,7 +81,7 @@ def as_html(blocks: Iterable[Block], out: Path) -> dict[Path, bytes]:
                 parts.append(f"<tr>{''.join(cells)}</tr>")
             parts.append("</table></div>")
         elif isinstance(block, list):
-            sources = {plot.title: base64.b64encode(_svg(plot)).decode() for plot in block}
+            sources = {plot.title: base64.b64encode(svg(plot, MARK)).decode() for plot in block}
             images = (f'<img alt="{title}" src="data:image/svg+xml;base64,{x}">' for title, x in sources.items())
             parts += ['<div class="plots">', *images, "</div>"]
         elif isinstance(block, Heading):
@@ -151,7 +93,7 @@ def as_html(blocks: Iterable[Block], out: Path) -> dict[Path, bytes]:
 
 def as_markdown(blocks: Iterable[Block], out: Path) -> dict[Path, bytes]:
     def plain(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]|#~$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", html.escape(_printable(text), quote=False))
+        return re.sub(r"[\\`*_\[\]|#~$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", html.escape(printable(text), quote=False))
 
     def cell(content: Cell) -> str:
         detail = f"**{plain(content.detail)}**" if content.bold else plain(content.detail)
@@ -165,7 +107,7 @@ def as_markdown(blocks: Iterable[Block], out: Path) -> dict[Path, bytes]:
             parts.append("\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)))
         elif isinstance(block, list):
             for plot in block:
-                files[path := out.with_name(f"{out.stem}-{len(files) + 1}.svg")] = _svg(plot)
+                files[path := out.with_name(f"{out.stem}-{len(files) + 1}.svg")] = svg(plot, MARK)
                 parts.append(f"![{plot.title}]({quote(path.name)})")
         elif isinstance(block, Heading):
             parts.append(f"{'#' * block.level} {plain(block.text)}")
@@ -178,7 +120,7 @@ def as_csv(rows: Iterable[dict[str, object]], out: Path) -> dict[Path, bytes]:
     writer = csv.DictWriter(buffer := io.StringIO(), COLUMNS.split(","))
     writer.writeheader()
     for row in rows:
-        writer.writerow({key: as_text(_printable(x)) if isinstance(x, str) else x for key, x in row.items()})
+        writer.writerow({key: as_text(printable(x)) if isinstance(x, str) else x for key, x in row.items()})
     return {out: buffer.getvalue().encode()}
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from cubit_jax.evaluate.compare import Comparison, Group
-from cubit_jax.evaluate.pages import Block, Cell, Curve, Heading, Note, Plot, Table
+from cubit_jax.evaluate.pages import Block, Cell, Heading, Note, Table
+from cubit_jax.evaluate.plots import Curve, Plot
 from cubit_jax.evaluate.runs import Measure
 
 MOST_POINTS = 400
