@@ -36,18 +36,20 @@ def _named(parts: Parts) -> Parts:
     return named
 
 
-@jax.jit
 def _sums(named: Parts) -> Parts:
     return jax.tree.map(lambda x: jax.lax.bitcast_convert_type(x, jnp.uint32).sum(dtype=jnp.uint32), named)
 
 
 def _checksums(named: Parts) -> Parts:
     """Each array's words summed modulo 2^32, which is the same on any mesh."""
-    return jax.tree.map(int, jax.device_get(_sums(named)))
+    # On a CPU, this pass keeps the cast from fusing with the sum, and so copies the whole state.
+    options = {"xla_disable_hlo_passes": "tree_reduction_rewriter"} if jax.default_backend() == "cpu" else None
+    return jax.tree.map(int, jax.device_get(jax.jit(_sums, compiler_options=options)(named)))
 
 
 def _context(folder: epath.Path, alone: bool = False) -> ocp.Context:
     context = ocp.Context()
+    context.array.saving.use_compression = False  # It saves 7% of float32 weights, and takes most of a save's CPU time.
     if is_remote(folder):
         context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
     if alone:  # No barrier: only one process may find that its part is damaged.

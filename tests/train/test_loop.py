@@ -52,7 +52,7 @@ def test_a_damaged_checkpoint_is_set_aside(tiny, run, finished, logged, capsys, 
     victim = max(run.glob("checkpoints/12/params/**/d/*"), key=lambda path: path.stat().st_size)
     if damage == "flipped":
         content = np.fromfile(victim, np.uint8)
-        content[len(content) // 2 :][:16] ^= 1
+        content[len(content) // 2 :][:16] ^= 255
         content.tofile(victim)
     else:
         (run / "checkpoints/12/_CHECKPOINT_METADATA").unlink()
@@ -61,6 +61,12 @@ def test_a_damaged_checkpoint_is_set_aside(tiny, run, finished, logged, capsys, 
     train(tiny(*SHORT), run)
     assert "Checkpoint 12 is damaged" in capsys.readouterr().err
     assert len(list(run.glob("damaged/12-*/params"))) == 1 and logged(run) == logged(finished)
+
+
+def test_a_checksum_is_the_sum_of_an_arrays_words_on_any_mesh(tiny):
+    x = np.random.default_rng(0).normal(size=(257, 4096)).astype(np.float32)
+    sharded = jax.device_put(x, place({"embedding": x}, make_mesh(tiny()))["embedding"].sharding)
+    assert checkpoint._checksums([x, sharded]) == [x.view(np.uint32).sum(dtype=np.uint32)] * 2
 
 
 def test_nothing_is_touched_when_no_checkpoint_restores(tiny, run, finished, logged):
