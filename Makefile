@@ -2,6 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
+# Compiling every module of every package takes a third of an install. Python compiles the few that run, and keeps them.
+INSTALL = $(BIN)/pip install --quiet --no-compile --editable
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint install
 
 demo: install
@@ -12,7 +16,7 @@ test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-slow: install
-	$(BIN)/pip install --quiet --editable '.[tasks,ci]'
+	$(INSTALL) '.[tasks,ci]'
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 lint: install
@@ -24,5 +28,5 @@ install: $(VENV)/installed
 
 $(VENV)/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@
