@@ -48,7 +48,9 @@ def parse_yaml(text: str | bytes, origin: object) -> Any:
                 if (size := size + len(part)) > LARGEST:
                     break
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{origin} is not valid YAML: {error}") from None
+        pasted = "\xa0" in (text if isinstance(text, str) else text.decode(errors="replace"))
+        hint = "\nIt has non-breaking spaces, as text from a web page can. Retype them as plain ones." * pasted
+        raise UserError(f"{origin} is not valid YAML: {error}{hint}") from None
     if size > LARGEST:
         raise UserError(f"{origin} is too large for a config: the limit is {LARGEST:,} characters")
     return json.loads("".join(parts))

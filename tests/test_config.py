@@ -85,3 +85,9 @@ def test_the_manual_lists_every_key():
 def test_help_does_not_import_jax():
     code = "import sys; sys.modules['jax'] = None; from cubit_jax.cli import main; main(['--help'])"
     assert "train" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+def test_a_non_breaking_space_is_named(tmp_path):
+    (tmp_path / "pasted.yaml").write_text("base:\xa0demo\nmodel:\n  layers: 1\n")
+    with pytest.raises(UserError, match="non-breaking spaces"):
+        load_config(str(tmp_path / "pasted.yaml"))

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -72,7 +73,9 @@ def read_table(path: Path, max_columns: int) -> tuple[list[str], np.ndarray]:
                 value = _number(cell.replace(",", ".") if decimal_comma else cell)
                 if not abs(value) < 1e100:
                     fault = f"holds {cell[:40]!r}, which is not a plain number below 1e100" if cell else "is empty"
-                    raise UserError(f"{path}, line {line}: column {name!r} {fault}. Fix it, or drop its row or column.")
+                    marks = "Use one decimal mark throughout the file, and no thousands separators"
+                    remedy = marks if re.fullmatch(r"\W?\d+([.,\s]\d+)+", cell) else "Fix it, or drop its row or column"
+                    raise UserError(f"{path}, line {line}: column {name!r} {fault}. {remedy}.")
                 yield value
 
     data = np.fromiter(values(), float).reshape(-1, len(names))

@@ -108,6 +108,7 @@ MISTAKES = {
     "line 502: column 'slip' is empty": [text() + "1,2,3\n"],
     "column 'wet' holds 'NaN'": [text() + "1,2,NaN,4\n"],
     "column 'rain' holds 'yes'": [text() + "yes,2,3,4\n"],
+    "no thousands separators": [text().replace(",", ";").replace(".", ",") + "1.000,5;2;3;4\n"],
     "line 502 has 5 cells": [text() + "1,2,3,4,5\n"],
     "too few rows: 6": [text(data=DATA[:6])],
     "expected a header": [""],
