@@ -1,17 +1,7 @@
 """Sources, tokenizers, the token store and batches."""
 
-from cubit_jax.data.batches import Batch
 from cubit_jax.data.config import DataConfig
 from cubit_jax.data.corpus import Corpus, corpus_tokenizer, open_corpus, read_tokens
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
 
-__all__ = [
-    "Batch",
-    "Corpus",
-    "DataConfig",
-    "Tokenizer",
-    "corpus_tokenizer",
-    "load_tokenizer",
-    "open_corpus",
-    "read_tokens",
-]
+__all__ = ["Corpus", "DataConfig", "Tokenizer", "corpus_tokenizer", "load_tokenizer", "open_corpus", "read_tokens"]

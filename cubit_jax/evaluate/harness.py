@@ -29,9 +29,8 @@ class CubitLM(TemplateLM):
         return self.trained.tokenizer.eot
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return ([] if add_special_tokens is False else self._opening) + self.trained.tokenizer.encode([string])[
-            0
-        ].tolist()
+        opening = [] if add_special_tokens is False else self._opening
+        return opening + self.trained.tokenizer.encode([string])[0].tolist()
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         return super().loglikelihood(requests, disable_tqdm)

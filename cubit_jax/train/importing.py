@@ -34,7 +34,7 @@ def import_model(source: str, run_dir: str) -> Run:
             raise ValueError(f"the tokenizer has {tokenizer.vocab_size} tokens, more than vocab_size")
         files = {name: file for file in map(_open, _weight_files(source)) for name in file.keys()}  # noqa: SIM118
         params = llama_params(config.model, files, lambda name: files[name].get_tensor(name))
-    except (ValueError, TypeError, RecursionError, UserError, FileNotFoundError) as error:
+    except (ValueError, TypeError, RecursionError, FileNotFoundError) as error:
         raise UserError(f"cannot import {source}: {error}") from None
     folder.mkdir(parents=True, exist_ok=True)
     run = Run.create(folder, config, tokenizer, None, {})

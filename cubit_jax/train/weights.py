@@ -38,8 +38,8 @@ def _mesh_for_reading(config: Config) -> Mesh:
 def load(path: str | PathLike[str], step: int | None = None, mesh: Mesh | None = None) -> Trained:
     """The weights of an export, or of a run's checkpoint at `step` (by default its latest), sharded over `mesh`."""
     folder = resolve(path)
-    exported = None if is_run(folder) else exports.description(folder)
-    if not exported and (folder / "config.json").exists() and not is_run(folder):
+    exported = None
+    if not is_run(folder) and (folder / "config.json").exists() and not (exported := exports.description(folder)):
         raise UserError(f"{folder} is neither a run folder nor an export. `cubit import` reads a Hugging Face model")
     config = exports.read_config(exported) if exported else Run.open(folder).config
     mesh = mesh or _mesh_for_reading(config)
