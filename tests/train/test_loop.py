@@ -153,6 +153,9 @@ def test_the_protocol_for_object_storage(tiny, finished, tmp_path, logged, monke
     assert checkpoint.saved_steps(tmp_path) == [3, 6, 9]
     train(tiny(*SHORT), tmp_path)
     assert logged(tmp_path) == logged(finished) and checkpoint.saved_steps(tmp_path) == [3, 6, 9, 12]
+
+
+def test_another_object_store_is_refused(tiny):
     with pytest.raises(UserError, match="the one object store"):
         train(tiny(), "s3://bucket/run")
 
