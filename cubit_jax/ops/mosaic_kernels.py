@@ -1,8 +1,11 @@
-"""The three Hopper kernels: softmax rows, the serial substitution, and gradients.
+"""The three Hopper kernels: the forward sweep, the keys' gradient and the queries' gradient.
 
-Time is cut into blocks of 64 tokens, and those into chunks. Scores and `lse` are in base 2.
+Each is flash attention's. A solve's program also waits for the blocks that it mixes, and then solves for its own.
+Scores and `lse` are in base 2. `statistics` holds each block's 64 `lse` and then its 64 offsets, -rowsum(dz z),
+where z = P values, and dz is its cotangent.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,264 +15,260 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubit_jax.ops import mosaic_tiles as tiles
-from cubit_jax.ops.common import Kind
+from cubit_jax.ops.common import Kind, wide
+from cubit_jax.ops.mosaic_programs import Stream, View, launch
 from cubit_jax.ops.mosaic_tiles import (
     LOG2E,
     TILE,
     Ref,
-    View,
     buffer,
-    iota,
     load,
-    per_column,
     per_row,
     product,
     put,
+    read,
     store,
-    stream,
+    tile,
+    transpose,
 )
 
 _BF16 = jnp.bfloat16
 _STAGES = {64: 3, 128: 2}  # As many as leave room for three, or two, programs on a multiprocessor.
 _LOWEST = -1e30  # Below any score, but finite: a row may see nothing of a tile.
+REGS = True
 
 
 class Problem(NamedTuple):
-    """What every launch reads. `q` and `k` are [batch, time, heads, dim], the rest [batch, heads, time]."""
+    """What every launch reads. `q`, `k` and `v` are [batch, time, heads, dim], the rest [batch, heads, time]."""
 
     q: Array
     k: Array
+    v: Array
     coef: Array
     start: Array
     end: Array
 
 
-class Chunk(NamedTuple):
-    """A run of `blocks` blocks from `first`, an int32[1]."""
-
-    first: Array
-    blocks: int
+def _like(x: Array, last: int | None = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*x.shape[:-1], last or x.shape[-1]), x.dtype)
 
 
-def _matrix(x: Problem, blocks: int, dtype: Any = _BF16, width: int | None = None) -> jax.ShapeDtypeStruct:
-    batch, _, heads, dim = x.q.shape
-    return jax.ShapeDtypeStruct((batch, blocks * TILE, heads, width or dim), dtype)
+def _level(m: Array, level: int) -> Array:
+    """The entries that join two diagonal blocks of 2^level into one."""
+    return jnp.where(tiles.differs(level, 1), m, 0.0)
 
 
-def _plus_diagonal(m: Array, term: Array | float) -> Array:
-    return jnp.where(per_row(iota(0)) == per_column(iota(1)), m + term, m)
+def _on_diagonal() -> Array:
+    return tiles.differs(0, 0)
 
 
-def _invert(m: Array, x_ref: Ref, spare: Ref) -> Array:
-    """Invert a lower-triangular tile into `x_ref`, in bfloat16, and return the correction that this lacks.
+def _invert(m: Array, into: Sequence[Ref], spare: Sequence[Ref]) -> None:
+    """Invert a lower-triangular tile with a unit diagonal, as two bfloat16 terms.
 
     Each turn doubles the inverted diagonal blocks by block substitution. One Newton step then squares the error.
     """
-    high, low = lax.optimization_barrier(tiles.split(-m))  # Or `m` stays in registers too.
-
-    def double(level: Array, _: None) -> None:
-        corners = jnp.where(per_row((iota(0) >> level) ^ 1) == per_column(iota(1) >> level), high, 0)
-        put(spare, product((corners, x_ref)))
-        put(x_ref, product((x_ref, spare), plus=plgpu.load(x_ref, layout=tiles.MATRIX).astype(jnp.float32)))
-
-    pivots = jnp.where(per_row(iota(0)) == per_column(iota(1)), m, 0.0).sum(1)
-    put(x_ref, _plus_diagonal(tiles.zeros(TILE), per_row(1 / pivots)))
-    lax.fori_loop(jnp.int32(0), jnp.int32(TILE.bit_length() - 1), double, None)
-    return product((x_ref, put(spare, _plus_diagonal(product((high, x_ref), (low, x_ref)), 1.0))))
+    (high, low), negated = into, tiles.put_split(spare, -m)
+    x = jnp.where(_on_diagonal(), 1.0, _level(wide(read(negated[0])), 0))
+    for level in range(1, TILE.bit_length() - 1):
+        corners = _level(product((put(high, x), negated[0])), level)
+        x = product((corners.astype(_BF16), high), plus=x)
+    put(high, x)
+    residual = product(*((high, term) for term in negated))
+    put(low, product((jnp.where(_on_diagonal(), residual + 1, residual).astype(_BF16), high)))
 
 
-def softmax_rows(kind: Kind, x: Problem, chunk: Chunk, values: Array | None) -> dict[str, Array]:
-    """For the rows of `chunk`, in parallel: `lse`, and `mixed` = P values.
+def _solve(inverse: Sequence[Ref], rhs: Array, spare: Sequence[Ref]) -> Array:
+    (high, low), (upper, lower) = inverse, tiles.put_split(spare, rhs)
+    return product((low, upper), (high, lower), (high, upper))
 
-    For a solve, `mixed` covers the columns left of the chunk, and `high` + `low` inverts each diagonal block.
-    """
-    batch, _, heads, dim = x.q.shape
-    solve = kind != "attention"
 
-    def body(r: Any, program: Array) -> None:
-        local = chunk.blocks - 1 - program  # The longest rows start first.
-        base = r.base[0]
-        i = base + local
+def _inverse_parts(inverse: Ref, dim: int) -> list[tuple[int, Ref]]:
+    """The saved inverses' columns, by the slot of `Buffer.squares` that holds them."""
+    return [(1 + n, inverse.at[:, pl.ds(n * dim, dim)]) for n in range(2 * TILE // dim)]
+
+
+def forward(kind: Kind, x: Problem) -> dict[str, Array]:
+    """`out` and `lse`. A solve adds the `inverse` of each diagonal block, and Cubit's `pivots` or DeltaFormer's P u."""
+    dim, solving = x.q.shape[-1], kind != "attention"
+
+    def body(r: Any, i: Array) -> None:
         r.own.fetch(r.q, i)
+        if solving:
+            r.own.fetch(r.k, i, 1)
         view = View(r.bounds, i, kind == "delta")
-        total = plgpu.layout_cast(jnp.zeros(TILE, jnp.float32), tiles.MATRIX.reduce(1))
-        peak = total + _LOWEST
-        if kind == "krr":  # By Cauchy-Schwarz, Cubit's largest score is on the diagonal.
-            peak = (load(r.q, i).astype(jnp.float32) * load(r.k, i).astype(jnp.float32)).sum(1) * LOG2E
-        q = r.own.wait()
+        coef: Any = load(r.coef, i) if solving else None
+        sources = [(r.k, r.keys, 1), (r.out, r.values, 2)] if solving else [(r.k, r.keys, 0), (r.v, r.values, 0)]
+        stream = Stream(view, sources, r.flags)
+        q, k = r.own.wait(), r.own.wait(1) if solving else None
+        total = tiles.zeros(TILE).sum(1)
+        # By Cauchy-Schwarz, Cubit's largest score is on the diagonal.
+        peak = tiles.row_products(q, k) * LOG2E if kind == "krr" else total + _LOWEST
+        queries = read(q) if REGS else q
 
-        def step(j: Array, carry: Any, k: Ref, values: Ref = None) -> Any:
+        def weigh(carry: Any, *scores: Array) -> Any:
             peak, total, mixed = carry
-            scores = view.scores(q, k, j)
             if kind != "krr":
-                old, peak = peak, jnp.maximum(peak, scores.max(1) * LOG2E)
+                old, peak = peak, jnp.maximum(peak, jnp.maximum(scores[0], scores[-1]).max(1) * LOG2E)
                 decay = jnp.exp2(old - peak)
-                total, mixed = total * decay, None if mixed is None else mixed * per_row(decay, dim)
-            e = jnp.exp2(scores * LOG2E - per_row(peak))
-            return peak, total + e.sum(1), None if mixed is None else product((e.astype(_BF16), values), plus=mixed)
+                total, mixed = total * decay, mixed * per_row(decay, dim)
+            weights = [jnp.exp2(s * LOG2E - per_row(peak)) for s in scores]
+            return peak, sum((e.sum(1) for e in weights), total), mixed, *weights
 
-        known = jnp.maximum(base, view.first) if solve else view.stop
-        if values is not None:
-            sources = (r.k, r.keys), (r.values, r.value_tiles)
-            peak, total, mixed = stream(sources, view.first, known, step, (peak, total, tiles.zeros(dim)))
-        mixed_peak = peak
-        if solve:
-            peak, total, _ = stream([(r.k, r.keys)], known, view.stop, step, (peak, total, None))
-        lse = peak + jnp.log2(jnp.where(total == 0, 1.0, total))  # DeltaFormer's first token sees nothing.
-        store(r.lse, local, lse)
-        if values is not None:
-            store(r.mixed, local, mixed * per_row(jnp.exp2(mixed_peak - lse), dim), None if solve else q)
-        if solve:
-            k = r.keys.slots.at[lax.rem(i, jnp.int32(_STAGES[dim]))]  # The diagonal came last, so it is still there.
-            p = jnp.exp2(view.scores(q, k, i) * LOG2E - per_row(lse))
-            coef = per_row(load(r.coef, i))
-            if kind == "delta":
-                store(r.diagonal, local, p, r.square.at[0])
-            m = _plus_diagonal(p, coef) if kind == "krr" else _plus_diagonal(coef * p, 1.0)
-            low = _invert(m, r.square.at[0], r.square.at[1])
-            plgpu.copy_smem_to_gmem(r.square.at[0], tiles.tile(r.high, local))
-            store(r.low, local, low, r.square.at[1])
+        def step(distance: Array, carry: Any, k: Ref, values: Ref) -> Any:
+            peak, total, mixed, e = weigh(carry, view.scores(queries, k, distance))
+            return peak, total, product((e.astype(_BF16), values), plus=mixed)
 
-    square = _matrix(x, chunk.blocks, width=TILE) if solve else None
-    inputs = {"base": chunk.first, "q": x.q, "k": x.k, "values": values, "coef": x.coef, "bounds": x.start}
+        peak, total, mixed = carry = stream.fold(step, (peak, total, tiles.zeros(dim)))
+        if solving:  # The last two tiles count toward the sums, before their values are known.
+            near = lax.cond(
+                view.count > 0, lambda: view.scores(q, r.keys.wait(), 1), lambda: tiles.zeros(TILE) - jnp.inf
+            )
+            peak, total, mixed, near, diagonal = weigh(carry, near, view.scores(q, k, 0))
+            r.own.fetch(r.v, i)
+        total = jnp.where(total == 0, 1.0, total)  # DeltaFormer's first token sees nothing.
+        store(r.lse, i, peak + jnp.log2(total))
+        share = 1 / total
+        if not solving:
+            store(r.out, i, mixed * per_row(share, dim), q)
+            return
+
+        near = put(tiles.square(r.keys.slots.at[0]), near)
+        if kind == "krr":  # Scale the rows to a unit diagonal.
+            pivots = tiles.diagonal(diagonal) * share + coef
+            store(r.pivots, i, pivots)
+            weight = share / pivots
+        else:
+            put(tiles.square(k), diagonal)
+            weight = share * coef
+        _invert(jnp.where(_on_diagonal(), 1.0, diagonal * per_row(weight)), r.values.squares(), r.keys.squares())
+        for slot, part in _inverse_parts(r.inverse, dim):
+            plgpu.copy_smem_to_gmem(r.values.slots.at[slot], tile(part, i))
+
+        def mix_near(mixed: Array) -> Array:
+            r.flags.wait(i - 1)
+            r.values.fetch(r.out, i - 1)
+            return product((near, r.values.wait()), plus=mixed)
+
+        mixed = lax.cond(view.count > 0, mix_near, lambda mixed: mixed, mixed)
+        given = wide(read(r.own.wait()))
+        rest = (given * per_row(1 / pivots, dim) if kind == "krr" else given) - mixed * per_row(weight, dim)
+        store(r.out, i, _solve(r.values.squares(), rest, [r.keys.slots.at[n] for n in range(2)]), q)
+        r.flags.publish(i)
+        if kind == "delta":
+            store(r.mixed, i, product((tiles.square(k), q), plus=mixed) * per_row(share, dim), r.keys.slots.at[0])
+
+    inputs = {"q": x.q, "k": x.k, "v": x.v, "coef": x.coef if solving else None, "bounds": x.start}
     outputs = {
-        "lse": jax.ShapeDtypeStruct((batch, heads, chunk.blocks * TILE), jnp.float32),
-        "mixed": None if values is None else _matrix(x, chunk.blocks, jnp.float32 if solve else _BF16),
-        "high": square,
-        "low": square,
-        "diagonal": square if kind == "delta" else None,
+        "out": _like(x.v),
+        "lse": _like(x.coef),
+        "inverse": _like(x.v, 2 * TILE) if solving else None,
+        "pivots": _like(x.coef) if kind == "krr" else None,
+        "mixed": _like(x.v) if kind == "delta" else None,
     }
-    scratch = {
-        "own": buffer(1, dim),
-        "keys": buffer(_STAGES[dim], dim),
-        "value_tiles": None if values is None else buffer(_STAGES[dim], dim),
-        "square": tiles.shared(2, TILE) if solve else None,
-    }
-    return tiles.launch(f"{kind}_rows", body, chunk.blocks, inputs, outputs, scratch)
+    scratch = {"own": buffer(1 + solving, dim), "keys": buffer(_STAGES[dim], dim), "values": buffer(_STAGES[dim], dim)}
+    return launch(f"{kind}_forward", body, inputs, outputs, scratch, reverse=not solving, chained=solving)
 
 
-def substitute(
-    kind: Kind, x: Problem, chunk: Chunk, rhs: Array, rows: dict[str, Array], transposed: bool = False
-) -> dict[str, Array]:
-    """Solve `chunk` block by block, one program a head, given what `softmax_rows` returns for it.
-
-    `passed` is what later blocks multiply by P: the solution, times coef in DeltaFormer's transposed solve.
-    DeltaFormer's `extra` is P u or, if `transposed`, the solution itself.
-    """
-    dim, weighted = x.q.shape[-1], kind == "delta"
-
-    def body(r: Any, _: Array) -> None:
-        base = r.base[0]
-        others = r.others.at[pl.ds(base * TILE, chunk.blocks * TILE)]
-        sources = [(others, r.other_tiles), (r.passed, r.solved), *([(r.lse, r.lses)] if transposed else [])]
-
-        def solve_block(turn: Array, _: None) -> None:
-            local = chunk.blocks - 1 - turn if transposed else turn
-            i = base + local
-            r.own.fetch(r.owners, i)
-            r.inverse.fetch(r.high, local, 0)
-            r.inverse.fetch(r.low, local, 1)
-            view = View(r.bounds, i, weighted, transposed)
-            lse = None if transposed else load(r.lse, local)
-            weight: Any = load(r.coef, i) if weighted else None
-            first, stop = jnp.maximum(view.first - base, 0), jnp.minimum(view.stop - base, chunk.blocks)
-            first, stop = (local + 1, stop) if transposed else (first, local)
-
-            def step(j: Array, mixed: Array, other: Ref, solved: Ref, lses: Ref = None) -> Array:
-                scores = view.scores(own, other, base + j) * LOG2E
-                p = jnp.exp2(scores - (tiles.columns(lses) if lse is None else per_row(lse)))
-                return product((p.astype(_BF16), solved), plus=mixed)
-
-            mixed, given = tiles.zeros(dim) if r.mixed is None else load(r.mixed, local), load(r.rhs, i)
-            own = r.own.wait()
-            mixed = stream(sources, first, stop, step, mixed)
-            rest = given.astype(jnp.float32) - (mixed * per_row(weight, dim) if weighted and not transposed else mixed)
-            upper, lower = (put(r.solved.slots.at[n], term) for n, term in enumerate(tiles.split(rest)))
-            high, low = (tiles.transpose(r.inverse.wait(n)) if transposed else r.inverse.wait(n) for n in range(2))
-            solution = product((low, upper), (high, lower), (high, upper))
-            store(r.passed, local, solution * per_row(weight, dim) if weighted and transposed else solution, own)
-            if weighted:
-                store(
-                    r.extra, local, solution if transposed else product((load(r.diagonal, local), own), plus=mixed), own
-                )
-
-        lax.fori_loop(jnp.int32(0), jnp.int32(chunk.blocks), solve_block, None)
-
-    owners, others, bounds = (x.k, x.q, x.end) if transposed else (x.q, x.k, x.start)
-    inputs = {"base": chunk.first, "owners": owners, "others": others, "bounds": bounds, "coef": x.coef, "rhs": rhs}
-    outputs = {"passed": _matrix(x, chunk.blocks), "extra": _matrix(x, chunk.blocks) if weighted else None}
-    scratch = {
-        "own": buffer(1, dim),
-        "inverse": buffer(2, TILE),
-        "other_tiles": buffer(_STAGES[dim], dim),
-        "solved": buffer(_STAGES[dim], dim),
-        "lses": buffer(_STAGES[dim]) if transposed else None,
-    }
-    name = f"{kind}_substitute" + "_back" * transposed
-    return tiles.launch(name, body, 1, inputs | {"mixed": None} | rows, outputs, scratch)
+def _score_gradient(p: Array, own: Any, others: Ref, offset: Array) -> Array:
+    """P (dP + offset), where dP is the product of dz and the values, of which one is `own`."""
+    return (p * product((own, transpose(others)), plus=plgpu.layout_cast(offset, tiles.MATRIX))).astype(_BF16)
 
 
-class Cotangent(NamedTuple):
-    """For z = P `values`: `dz` is its cotangent (negated, in a solve), and `delta` is rowsum(dz z)."""
+def key_gradients(kind: Kind, x: Problem, saved: dict[str, Array], g: Array, statistics: Array | None) -> dict:
+    """`dk` and `dv`. A solve finds `dz` and `statistics` as it goes, and `dcoef`."""
+    dim, solving = x.q.shape[-1], kind != "attention"
 
-    values: Array
-    lse: Array
-    dz: Array
-    delta: Array
+    def body(r: Any, j: Array) -> None:
+        r.own.fetch(r.k, j, 0)
+        r.own.fetch(r.values, j, 1)
+        view = View(r.bounds, j, kind == "delta", transposed=True)
+        mixed = wide(load(r.g, j)) if solving else tiles.zeros(dim)
+        sources = (r.q, r.queries), (r.dz if solving else r.g, r.cotangents), (r.statistics, r.numbers)
+        stream = Stream(view, [(*source, 2 * solving) for source in sources], r.flags)
+        k, values = r.own.wait(0), r.own.wait(1)
+
+        def step(distance: Array | int, carry: Any, q: Ref, dz: Ref, numbers: Ref) -> Any:
+            dk, mixed = carry
+            p = jnp.exp2(view.scores(k, q, distance) * LOG2E - tiles.columns(tile(numbers, 0)))
+            mixed = None if mixed is None else product((p.astype(_BF16), dz), plus=mixed)
+            ds = _score_gradient(p, values, dz, tiles.columns(tile(numbers, 1)))
+            return product((ds, q), plus=dk), mixed
+
+        def fetch_own() -> None:
+            for slot, part in _inverse_parts(r.inverse, dim):
+                r.queries.fetch(part, j, slot)
+            r.cotangents.fetch(r.z, j, 1)
+
+        def fetch_neighbour() -> None:
+            fetch_own()
+            r.queries.fetch(r.q, j + 1)
+            r.flags.wait(j + 1)
+            for source, target in sources[1:]:
+                target.fetch(source, j + 1)
+
+        dk, mixed = stream.fold(step, (tiles.zeros(dim), mixed), fetch_neighbour if solving else None)
+        if not solving:
+            store(r.dk, j, dk, k)
+            store(r.dv, j, mixed, values)
+            return
+
+        pl.when(view.count == 0)(fetch_own)
+        coef = load(r.coef, j)
+        pivots: Any = load(r.pivots, j) if kind == "krr" else None
+        for slot, _ in _inverse_parts(r.inverse, dim):
+            r.queries.wait(slot)
+        staging, cotangent, numbers = (target.slots.at[0] for _, target in sources)
+        dv = _solve([transpose(term) for term in r.queries.squares()], mixed, [staging, cotangent])
+        r.queries.fetch(r.q, j, 1)
+        lse = load(r.lse, j)
+        dv = dv * per_row(1 / pivots, dim) if kind == "krr" else dv
+        store(r.dv, j, dv, staging)
+        store(r.dz, j, -dv if kind == "krr" else dv * per_row(-coef, dim), cotangent)
+        z = r.cotangents.wait(1)  # For Cubit this is v, which is z + coef u.
+        dcoef, offset = -tiles.row_products(staging, values if kind == "krr" else z), -tiles.row_products(cotangent, z)
+        tile(numbers, 0)[...] = lse
+        put(tile(numbers, 1), offset + coef * dcoef if kind == "krr" else offset)
+        plgpu.copy_smem_to_gmem(numbers, tile(r.statistics, j, 2 * TILE))
+        r.flags.publish(j)
+        store(r.dcoef, j, dcoef)
+        store(r.dk, j, step(0, (dk, None), r.queries.wait(1), cotangent, numbers)[0], k)
+
+    inputs = {"q": x.q, "k": x.k, "g": g, "bounds": x.end, "values": x.v, "statistics": statistics}
+    outputs = {"dk": _like(x.k), "dv": _like(x.v)}
+    if solving:
+        inputs |= {"values": saved["out"], "z": saved.get("mixed", x.v), "coef": x.coef}
+        inputs |= {name: saved.get(name) for name in ("lse", "inverse", "pivots")}
+        outputs |= {"dz": _like(x.v), "dcoef": _like(x.coef), "statistics": _like(x.coef, 2 * x.coef.shape[-1])}
+    stages = _STAGES[dim]
+    scratch = {"own": buffer(2, dim), "queries": buffer(stages, dim), "cotangents": buffer(stages, dim)}
+    scratch["numbers"] = buffer(stages)
+    return launch(f"{kind}_keys", body, inputs, outputs, scratch, reverse=solving, chained=solving)
 
 
-def gradients(
-    kind: Kind, x: Problem, y: Cotangent, part: str, chunk: Chunk, period: int = 0, before: Array | None = None
-) -> dict[str, Array]:
-    """For the blocks of `chunk`, in parallel: `grad`, of queries or keys, and for some parts `mixed` = P^T dz.
-
-    queries  dq and, for Cubit, `excess`: the row sums of dS, which only rounding keeps from zero
-    keys     dk and `mixed`
-    beyond   dk and `mixed` in float32, from the rows after the chunk
-    within   `before` + dk from the rows of each key's own chunk, where chunks are `period` blocks long
-    """
+def query_gradients(kind: Kind, x: Problem, values: Array, dz: Array, statistics: Array) -> dict[str, Array]:
+    """`dq` and, for Cubit, `excess`: the row sums of dS, which only rounding keeps from zero."""
     dim = x.q.shape[-1]
-    transposed, mixing = part != "queries", part in ("keys", "beyond")
 
-    def body(r: Any, program: Array) -> None:
-        local = program if transposed else chunk.blocks - 1 - program  # The longest start first.
-        i = r.base[0] + local
-        r.own.fetch(r.k if transposed else r.q, i, 0)
-        r.own.fetch(r.values if transposed else r.dz, i, 1)
-        view = View(r.bounds, i, kind == "delta", transposed)
-        first, stop = view.first, view.stop
-        if part == "beyond":
-            first = r.base[0] + chunk.blocks
-        if part == "within":
-            stop = jnp.minimum(stop, i - lax.rem(i, jnp.int32(period)) + period)
-        arrays = (r.q, r.dz, r.lse, r.delta) if transposed else (r.k, r.values)
-        statistics = () if transposed else (load(r.lse, i), load(r.delta, i))
-        spread = tiles.columns if transposed else per_row
-        own, own_factor = r.own.wait(0), r.own.wait(1)
+    def body(r: Any, i: Array) -> None:
+        r.own.fetch(r.q, i, 0)
+        r.own.fetch(r.dz, i, 1)
+        view = View(r.bounds, i, kind == "delta")
+        lse, offset = load(r.statistics, 2 * i), load(r.statistics, 2 * i + 1)
+        stream = Stream(view, [(r.k, r.keys, 0), (r.v, r.values, 0)])
+        q, dz = (read(r.own.wait(n)) if REGS else r.own.wait(n) for n in range(2))
 
-        def step(j: Array, carry: Any, other: Ref, factor: Ref, *streamed: Ref) -> Any:
-            (grad, mixed, excess), (lse, delta) = carry, streamed or statistics
-            p = jnp.exp2(view.scores(own, other, j) * LOG2E - spread(lse))
-            if mixing:
-                mixed = product((p.astype(_BF16), factor), plus=mixed)
-            dp = product((own_factor, tiles.transpose(factor)))
-            ds = (p * (dp - spread(delta) if kind == "attention" else spread(delta) - dp)).astype(_BF16)
-            excess = None if excess is None else excess + ds.astype(jnp.float32).sum(1)
-            return product((ds, other), plus=grad), mixed, excess
+        def step(distance: Array, carry: Any, k: Ref, values: Ref) -> Any:
+            dq, excess = carry
+            p = jnp.exp2(view.scores(q, k, distance) * LOG2E - per_row(lse))
+            ds = lax.optimization_barrier(_score_gradient(p, dz, values, per_row(offset)))
+            return product((ds, k), plus=dq), None if excess is None else excess + wide(ds).sum(1)
 
-        sums = tiles.zeros(dim) if before is None else load(r.before, i), tiles.zeros(dim) if mixing else None
-        excess = None if r.excess is None else tiles.zeros(TILE).sum(1)
-        grad, mixed, excess = stream(list(zip(arrays, r.streams, strict=True)), first, stop, step, (*sums, excess))
+        dq, excess = stream.fold(step, (tiles.zeros(dim), tiles.zeros(TILE).sum(1) if kind == "krr" else None))
         if excess is not None:
-            store(r.excess, local, excess)
-        store(r.grad, local, grad, own)
-        if mixing:
-            store(r.mixed, local, mixed, own_factor)
+            store(r.excess, i, excess)
+        store(r.dq, i, dq, r.own.slots.at[0])
 
-    result = _matrix(x, chunk.blocks, jnp.float32 if part == "beyond" else _BF16)
-    inputs = {"base": chunk.first, "q": x.q, "k": x.k, "bounds": x.end if transposed else x.start, "before": before}
-    widths = (dim, dim, None, None) if transposed else (dim, dim)
-    scratch = {"own": buffer(2, dim), "streams": [buffer(_STAGES[dim], width) for width in widths]}
-    excess = jax.ShapeDtypeStruct(x.coef.shape, jnp.float32) if kind == "krr" and not transposed else None
-    outputs = {"grad": result, "mixed": result if mixing else None, "excess": excess}
-    return tiles.launch(f"{kind}_{part}", body, chunk.blocks, inputs | y._asdict(), outputs, scratch)
+    inputs = {"q": x.q, "k": x.k, "v": values, "dz": dz, "statistics": statistics, "bounds": x.start}
+    outputs = {"dq": _like(x.q), "excess": _like(x.coef) if kind == "krr" else None}
+    scratch = {"own": buffer(2, dim), "keys": buffer(_STAGES[dim], dim), "values": buffer(_STAGES[dim], dim)}
+    return launch(f"{kind}_queries", body, inputs, outputs, scratch, reverse=True, chained=False)

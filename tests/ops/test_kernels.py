@@ -37,12 +37,6 @@ def forget_patches():
         op.clear_cache()
 
 
-@pytest.fixture
-def short_chunks(monkeypatch):
-    """Chunks of two blocks, so that a short sequence has several."""
-    monkeypatch.setattr("cubit_jax.ops.mosaic_gpu.chunking", lambda pairs, blocks: (-(-blocks // 2), 2))
-
-
 def starting_at(length, *starts):
     return np.searchsorted(starts, np.arange(length), side="right")[None].astype(np.int32)
 
@@ -80,13 +74,13 @@ def lowered(function, args, platform, device_kind, devices=1):
 
 @needs_mosaic
 @pytest.mark.parametrize("kind", ["krr", slow("delta")])
-def test_chunks_with_documents_on_and_off_their_edges(kind, short_chunks):
+def test_documents_on_and_off_the_edges_of_blocks(kind):
     check(kind, "mosaic_gpu", heads(kind, 250), starting_at(250, 1, 30, 64, 200))
 
 
 @needs_mosaic
 @pytest.mark.parametrize("kind", ["delta", "attention"])
-def test_one_chunk(kind):
+def test_two_blocks(kind):
     check(kind, "mosaic_gpu", heads(kind, 100), starting_at(100, 40))
 
 
@@ -94,7 +88,7 @@ def test_one_chunk(kind):
 @pytest.mark.slow
 @kinds
 @pytest.mark.parametrize(("dim", "starts"), [(128, ()), (64, (63, 128, 129, 256))])
-def test_three_chunks_and_a_block_of_padding(kind, dim, starts, short_chunks):
+def test_more_blocks_than_stages(kind, dim, starts):
     from cubit_jax.ops import mosaic_gpu
 
     problem = kind, heads(kind, 300, dim=dim), starting_at(300, *starts)
@@ -124,7 +118,7 @@ def test_nearly_uniform_weights_lose_no_more_than_in_xla():
 
 @needs_mosaic
 @pytest.mark.slow
-def test_other_documents_tiles_are_not_read(short_chunks):
+def test_other_documents_tiles_are_not_read():
     """A tile that was read and masked would spread these NaNs, forward or backward."""
     r, rhs, scale, ridge = heads("krr", 256)
     solve = partial(ops.krr_solve, scale=scale, ridge=ridge, segment_ids=starting_at(256, 64, 192))
@@ -136,12 +130,63 @@ def test_other_documents_tiles_are_not_read(short_chunks):
 @on_cpu
 @pytest.mark.slow
 @kinds
-def test_the_interpreter_finds_no_race(kind, short_chunks, monkeypatch, capfd):
+def test_the_interpreter_finds_no_race(kind, monkeypatch, capfd):
+    """It has no semaphores, so the next test covers what a solve's programs pass through global memory."""
+    from jax._src.pallas.mosaic_gpu.interpret import race_detection_state, shared_memory
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
+    (detector,) = (x for x in vars(race_detection_state).values() if "check_read" in getattr(x, "__dict__", ()))
+    check_read = detector.check_read
+
+    def read_shared(self, thread, clock, key, *args, **options):
+        if kind == "attention" or key.memory_space_id != shared_memory.get_memory_space_idx(plgpu.GMEM):
+            check_read(self, thread, clock, key, *args, **options)
+
+    monkeypatch.setattr(detector, "check_read", read_shared)
     monkeypatch.setattr(plgpu, "InterpretGPUParams", partial(plgpu.InterpretGPUParams, detect_races=True))
-    check(kind, "mosaic_gpu", heads(kind, 256))
+    check(kind, "mosaic_gpu", heads(kind, 384))
     assert "RACE" not in "".join(capfd.readouterr())
+
+
+@needs_mosaic
+@on_cpu
+@pytest.mark.slow
+def test_a_program_reads_only_blocks_that_a_flag_vouches_for(monkeypatch):
+    from cubit_jax.ops import mosaic_kernels, mosaic_programs, mosaic_tiles
+
+    events = []
+
+    def spy(name, body, *args, chained, **options):
+        def watched(r, own):
+            def record(event, block):
+                jax.debug.callback(lambda *x: events.append((name, event, *map(int, x))), own, block, ordered=True)
+
+            class Watched(mosaic_tiles.Buffer):
+                def fetch(self, source, block, slot=0):
+                    record("read", block)
+                    super().fetch(source, block, slot)
+
+            publish = r.flags.publish
+            r.flags = SimpleNamespace(wait=partial(record, "wait"), publish=lambda i: (publish(i), record("done", i)))
+            for buffer in ("values",) if name == "krr_forward" else ("cotangents", "numbers"):
+                setattr(r, buffer, Watched(*getattr(r, buffer)))
+            body(r, own)
+
+        return mosaic_programs.launch(name, watched if chained else body, *args, chained=chained, **options)
+
+    monkeypatch.setattr(mosaic_kernels, "launch", spy)
+    check("krr", "mosaic_gpu", heads("krr", 1200), starting_at(1200, 100, 1024))
+    vouched, done = {}, set()
+    for name, event, own, block in events:
+        known = vouched.setdefault((name, own), {own})
+        if event == "wait":
+            assert (name, block) in done  # Programs ran in the order that a GPU starts them.
+            known |= vouched[name, block]
+        elif event == "done":
+            done.add((name, block))
+        assert block in known
+    assert len(done) == 2 * 19
+    assert max(abs(own - block) for _, _, own, block in events) == 14
 
 
 @needs_mosaic
@@ -164,14 +209,13 @@ def test_under_shard_map(mode):
 
 @needs_mosaic
 @pytest.mark.parametrize(
-    ("kind", "dim", "launches"),
-    [("krr", 128, 6), ("attention", 64, 3), slow("krr", 64, 6), slow("delta", 64, 6), slow("delta", 128, 6)],
+    ("kind", "dim"), [("krr", 128), ("attention", 64), slow("krr", 64), slow("delta", 64), slow("delta", 128)]
 )
-def test_lowers_for_cuda_and_remat_keeps_the_sweep(kind, dim, launches):
+def test_lowers_for_cuda_and_remat_keeps_the_sweep(kind, dim):
     op = partial(OPS[kind], segment_ids=documents(2000), implementation="mosaic_gpu")
     op = jax.checkpoint(op, policy=jax.checkpoint_policies.save_only_these_names(ops.SAVED))
     text = lowered(op, heads(kind, 2000, dim=dim, batch=2, heads=24), "cuda", "NVIDIA H100", devices=2)
-    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == launches
+    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 3
 
 
 @needs_mosaic
@@ -184,13 +228,20 @@ def test_lowers_for_cuda_under_vmap_and_a_callers_shard_map():
 
 
 @needs_mosaic
-def test_chunks_cover_the_length_with_little_padding():
-    from cubit_jax.ops.mosaic_gpu import chunking
+def test_each_block_has_one_program_and_starts_after_those_it_waits_for():
+    from cubit_jax.ops.mosaic_programs import place
 
-    assert (chunking(384, 16), chunking(24, 256)) == ((1, 16), (16, 16))
-    for pairs, blocks in np.random.default_rng(0).integers(1, 600, (500, 2)).tolist():
-        count, size = chunking(pairs, blocks)
-        assert (count - 1) * size < blocks <= count * size < blocks + count
+    for pairs, blocks, tiles in np.random.default_rng(0).integers(1, (40, 20, 200), (8, 3)).tolist():
+        pair, turn = (np.asarray(x) for x in place(np.arange(pairs * blocks, dtype=np.int32), pairs, blocks, tiles))
+        assert all(turn[pair == n].tolist() == list(range(blocks)) for n in range(pairs))
+
+
+@needs_mosaic
+def test_the_awaited_block_is_no_farther_than_the_one_read():
+    from cubit_jax.ops.mosaic_programs import awaited
+
+    distances = np.arange(2, 5000)
+    assert ((awaited(distances) >= 1) & (awaited(distances) <= distances)).all()
 
 
 def test_unsupported_heads_are_refused():
@@ -222,7 +273,7 @@ def test_cudnn_is_given_the_right_mask(monkeypatch):
         asked.append(implementation)
         return real(*args, **options)
 
-    pretend(monkeypatch, "gpu", "NVIDIA H100", "9.0")
+    pretend(monkeypatch, "gpu", "NVIDIA A100", "8.0")
     monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
     check("attention", "auto", heads("attention", 128, batch=2, heads=2), documents(128))
     assert asked == ["cudnn"]
@@ -268,11 +319,12 @@ def test_full_size_is_right_and_repeats_exactly(kind, length, dim, mean, tokens=
     cotangent = args[2][::-1, ::-1]
     first, want = run(ours, cotangent, *args), run(reference, cotangent, *(x.astype("float32") for x in args))
     assert_close(*([np.asarray(x, np.float32) for x in result] for result in (first, want)), 2e-2)
-    for _ in range(20):
+    for _ in range(20):  # Other values pass through the same memory between runs, so that a stale read shows.
+        run(ours, cotangent, *(x[:, ::-1] for x in args))
         assert all(jnp.array_equal(a, b) for a, b in zip(first, run(ours, cotangent, *args), strict=True))
 
 
 @on_gpu
-@pytest.mark.parametrize("packed", [False, True])
-def test_auto_attention_on_a_gpu(packed):
-    check("attention", "auto", heads("attention", 1024, batch=2, heads=2), documents(1024) if packed else None)
+@pytest.mark.parametrize(("packed", "dim"), [(False, 64), (True, 64), (True, 32)])
+def test_auto_attention_on_a_gpu(packed, dim):
+    check("attention", "auto", heads("attention", 1024, dim, batch=2, heads=2), documents(1024) if packed else None)
