@@ -3,7 +3,7 @@
 # `--python PATH` for an interpreter with PyTorch. LIMIT is the most seconds that each of the three parts may take.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export XLA_PYTHON_CLIENT_PREALLOCATE=false
+export XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_PYTHON_CLIENT_MEM_FRACTION=.95
 
 part() {
     timeout --kill-after=10 "${LIMIT:-900}" "${PYTHON:-python}" "$@" || {
@@ -24,6 +24,6 @@ try:
 except ValueError as error:
     sys.exit(str(error))
 print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")'
-part -m pytest -q -x -m "slow or not slow" -k "not dense and not lowers" tests/ops/test_kernels.py tests/ops/test_mixers.py
+part -m pytest -q -n 12 -m "slow or not slow" -k "not dense and not lowers" tests/ops/test_kernels.py tests/ops/test_mixers.py
 part benchmarks/solve.py "$@"
-XLA_PYTHON_CLIENT_PREALLOCATE=true part benchmarks/step.py
+part benchmarks/step.py

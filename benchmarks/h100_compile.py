@@ -41,7 +41,7 @@ def _number(pattern: str, text: str) -> int:
 
 
 def kernels() -> None:
-    """Each kernel's worst figures over the shortest and the longest length, which differ in their chunks."""
+    """Each kernel's worst figures over the shortest and the longest length."""
     print("| Kernel | Head size | Registers | Spilled bytes | Shared memory, KiB | Programs a multiprocessor |")
     print("|---|---|---|---|---|---|")
     faults = []

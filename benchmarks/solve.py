@@ -5,7 +5,8 @@ python benchmarks/solve.py [--python PYTHON_WITH_TORCH] [--plot docs/solve.png]
 
 import argparse
 import os
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
@@ -13,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import PyTorch, header, row, seconds
+from timing import PyTorch, header, queued_seconds, row, seconds
 
 from cubit_jax import ops
 
@@ -21,14 +22,21 @@ GPU = jax.default_backend() == "gpu"
 Shape = tuple[int, int, int, int]  # Batch, heads, length, head size.
 
 
-def compiled(shape: Shape, implementation: Any = "xla", document: int | None = None, delta: bool = False) -> Any:
-    """The program and its arguments. `document` is the mean length of packed documents."""
+def documents(shape: Shape, mean: float) -> jax.Array:
+    return jnp.asarray(np.cumsum(np.random.default_rng(0).random((shape[0], shape[2])) < 1 / mean, 1, np.int32))
+
+
+@cache
+def operands(shape: Shape) -> list[jax.Array]:
     (batch, heads, length, dim), rng = shape, np.random.default_rng(0)
-    q, k, v, g = (
-        jnp.asarray(0.55 * rng.standard_normal((batch, length, heads, dim), "f"), "bfloat16" if GPU else "float32")
-        for _ in range(4)
-    )
-    segments = jnp.cumsum(rng.random((batch, length)) < 1 / document, axis=1) if document else None
+    pool = 0.55 * rng.standard_normal((4, 1, length, heads, dim), "f")
+    return [jnp.asarray(x, "bfloat16" if GPU else "float32").repeat(batch, 0) for x in pool]
+
+
+def compiled(shape: Shape, implementation: Any = "auto", document: float | None = None, delta: bool = False) -> Any:
+    """The program and its arguments. `document` is the mean length of packed documents."""
+    (q, k, v, g), heads = operands(shape), shape[1]
+    segments = documents(shape, document) if document else None
     inputs = (q, k, v, jnp.full(q.shape[:3], 0.5)) if delta else (q, v, jnp.ones(heads), jnp.full(heads, 1e-3))
 
     def both(inputs: Any, g: Any, segments: Any) -> Any:
@@ -41,30 +49,44 @@ def compiled(shape: Shape, implementation: Any = "xla", document: int | None = N
     return jax.jit(both).lower(inputs, g, segments).compile(), (inputs, g, segments)
 
 
+def timed(program: Any, inputs: Any) -> float:
+    if GPU:
+        return queued_seconds(partial(program, *inputs), jax.block_until_ready)
+    return seconds(lambda: jax.block_until_ready(program(*inputs)))
+
+
 def ours(*args: Any, **options: Any) -> float:
-    program, inputs = compiled(*args, **options)
-    return seconds(lambda: jax.block_until_ready(program(*inputs)), 0.3 if GPU else 2)
+    return timed(*compiled(*args, **options))
 
 
-def megabytes(shape: Shape, implementation: str) -> float:
+def megabytes(program: Any) -> float:
     """Inputs, outputs and temporaries, as the compiler lays them out."""
-    memory = compiled(shape, implementation)[0].memory_analysis()
+    memory = program.memory_analysis()
     return (memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes) / 1e6
 
 
 def ms(*times: float | None) -> list[str | None]:
-    return [time and f"{1e3 * time:,.1f}" for time in times]
+    return [time and f"{1e3 * time:,.{2 if time < 0.01 else 1}f}" for time in times]
 
 
 def on_gpu(torch: PyTorch) -> None:
-    columns = "xla", "mosaic_gpu", "packed xla", "packed mosaic_gpu", "three-pass", "cuDNN", "DeltaFormer", "fla-core"
-    header("Milliseconds", ["batch x heads x length x size", *columns, "three-pass / kernel", "kernel / cuDNN"])
-    for shape in [(32768 // n, heads, n, dim) for heads, dim in ((12, 64), (16, 128)) for n in (1024, 4096, 16384)]:
-        times = [ours(shape, name, document) for document in (None, 1024) for name in ("xla", "mosaic_gpu")]
-        passes, flash = torch("three_pass", shape), torch("flash", shape)
-        delta = ours(shape, "mosaic_gpu", delta=True), torch("fla_deltaformer", shape)
-        ratios = f"{passes / times[1]:.2f}", f"{times[1] / flash:.2f}"
-        row(" x ".join(map(str, shape)), *ms(*times, passes, flash, *delta), *ratios)
+    shapes = [(32768 // n, heads, n, dim) for heads, dim in ((12, 64), (16, 128)) for n in (1024, 4096, 16384)]
+    shapes += [(1, 12, 8192, 64), (5, 7, 3072, 128)]  # Few heads, and a size that nothing was tuned on.
+    variants = ("mosaic_gpu", np.inf), ("xla",), ("mosaic_gpu", None, True)
+    with ThreadPoolExecutor() as pool:
+        programs = [[pool.submit(compiled, shape, *variant) for variant in variants] for shape in shapes]
+    columns = "cubit-jax", "packed", "xla", "three-pass", "cuDNN", "three-pass / ours", "ours / cuDNN", "MB"
+    header("Milliseconds", ["batch x heads x length x size", *columns])
+    for shape, (kernel, xla, _) in zip(shapes, programs, strict=True):
+        program, inputs = kernel.result()
+        time, packed = timed(program, inputs), timed(program, (*inputs[:2], documents(shape, 1024)))
+        others = timed(*xla.result()), torch("three_pass", shape), torch("flash", shape)
+        ratios = f"{others[1] / time:.1f}", f"{time / others[2]:.2f}"
+        row(" x ".join(map(str, shape)), *ms(time, packed, *others), *ratios, f"{megabytes(program):,.0f}")
+    header("DeltaFormer, milliseconds", ["batch x heads x length x size", "cubit-jax", "fla-core", "fla-core / ours"])
+    for shape, (*_, delta) in zip(shapes[:6], programs, strict=False):
+        time, theirs = timed(*delta.result()), torch("fla_deltaformer", shape)
+        row(" x ".join(map(str, shape)), *ms(time, theirs), theirs and f"{theirs / time:.1f}")
 
 
 def on_cpu(torch: PyTorch, plot: str | None) -> None:
@@ -85,7 +107,10 @@ def on_cpu(torch: PyTorch, plot: str | None) -> None:
         time = ours((1, 4, 8192, 64), document=document)
         row(document, *ms(time), f"{curves['cubit-jax'][8192] / time:.1f}")
     header("Megabytes, 4 heads", ["length", "cubit-jax", "dense"])
-    memory = {name: {2**n: megabytes((1, 4, 2**n, 64), name) for n in (9, 11, 13, 15)} for name in ("xla", "dense")}
+    memory = {
+        name: {2**n: megabytes(compiled((1, 4, 2**n, 64), name)[0]) for n in (9, 11, 13, 15)}
+        for name in ("xla", "dense")
+    }
     for length in memory["xla"]:
         row(length, *(f"{curve[length]:,.0f}" for curve in memory.values()))
     if plot:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ import jax
 import numpy as np
 from timing import PyTorch, header, row, seconds
 
-from cubit_jax.train.hardware import measured_flops, peak_flops
+from cubit_jax.train.hardware import measured_flops
 
 GPT2 = 50257
+CPU = jax.default_backend() == "cpu"
 
 
 def stepper(layers: int, width: int, heads: int, batch: int, length: int, vocab: int = GPT2, **more: Any) -> Any:
@@ -36,33 +38,31 @@ def stepper(layers: int, width: int, heads: int, batch: int, length: int, vocab:
     tokens = rng.integers(1, vocab, (batch, length + 1), np.int32)
     tokens *= rng.random(tokens.shape) > 1 / (document or np.inf)
     inputs = jax.device_put((tokens, np.zeros((1, 2), np.int32)), (row_sharding(trainer.mesh), trainer.per_device))
-    advance, held = trainer.lower().compile(), [trainer.initial_state()]
+    advance, held = trainer.lower().compile(), []
+    start = trainer.initial_state if CPU else jax.jit(trainer.initial_state).lower().compile()
 
     def step() -> Any:
-        held[0], *_ = jax.block_until_ready(advance(held[0], *inputs))
+        held.append(jax.block_until_ready(advance(held.pop() if held else start(), *inputs))[0])
         return held[0]
 
     return step, trainer.model
 
 
 def gpu(_: argparse.Namespace) -> None:
-    header(
-        "Tokens a second, packed documents of 1,024", ["model", "length", "attention", "Cubit", "Cubit, kernel", "mfu"]
-    )
-    small, large = (12, 768, 12), (24, 2048, 16)
-    for name, size, length in (
-        ("125M", small, 1024),
-        ("125M", small, 2048),
-        ("125M", small, 8192),
-        ("1.3B", large, 2048),
-    ):
-        rates, remat = [], "keep_sweeps" if size == large else "keep_products"
-        for options in {"mixer": "attention"}, {}, {"implementation": "mosaic_gpu"}:
-            step, model = stepper(*size, 32768 // length, length, document=1024, remat=remat, **options)
-            rates.append(32768 / seconds(step, 1))
-            del step
-        mfu = max(rates[1:]) * model.flops_per_token(length) / peak_flops("bfloat16") * jax.device_count()
-        row(name, length, *(f"{rate:,.0f}" for rate in rates), f"{mfu:.0%}")
+    sizes = {"125M": ((12, 768, 12), 32768), "1.3B": ((24, 2048, 16), 16384)}  # With the tokens in a step.
+    cases = [("125M", 1024), ("125M", 2048), ("125M", 8192), ("1.3B", 2048)]
+
+    def compiled(name: str, length: int, mixer: str, document: int | None) -> Any:
+        size, tokens = sizes[name]
+        return stepper(*size, tokens // length, length, mixer=mixer, document=document, implementation="mosaic_gpu")
+
+    runs = [(*case, document) for case in cases for document in ((1024, None) if case[1] == 8192 else (1024,))]
+    with ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(compiled, *run[:2], mixer, run[2]) for run in runs for mixer in ("cubit", "attention")]
+    header("Tokens a second", ["model", "length", "mean document", "Cubit", "attention", "attention / Cubit"])
+    for name, length, document in runs:
+        rates = [sizes[name][1] / seconds(jobs.pop(0).result()[0], 0.5) for _ in range(2)]  # Popped, to free the state.
+        row(name, length, document or "unpacked", *(f"{rate:,.0f}" for rate in rates), f"{rates[1] / rates[0]:.2f}")
 
 
 def pytorch(args: argparse.Namespace) -> None:
@@ -127,10 +127,7 @@ def loop(_: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {
-        part.__name__: part
-        for part in ([pytorch, preset, checkpoint, loop] if jax.default_backend() == "cpu" else [gpu])
-    }
+    parts = {part.__name__: part for part in ([pytorch, preset, checkpoint, loop] if CPU else [gpu])}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--python", help="an interpreter that has PyTorch (default: this one)")

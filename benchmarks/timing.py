@@ -21,6 +21,13 @@ def seconds(run: Callable[[], Any], budget: float = 2.0) -> float:
     return statistics.median(times)
 
 
+def queued_seconds(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """For a GPU. Quick calls are queued several deep, as in training, so that the host's time does not count."""
+    if (alone := seconds(lambda: wait(launch()), 0)) > 0.02:
+        return alone
+    return seconds(lambda: wait([launch() for _ in range(10)]), 0.1) / 10
+
+
 class PyTorch:
     """Calls functions of torch_baselines.py in another interpreter, so that the two sides take turns."""
 

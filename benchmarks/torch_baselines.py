@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from timing import seconds
+from timing import queued_seconds, seconds
 from torch import Tensor, nn
 from torch.linalg import solve_triangular
 from torch.nn import functional as F
@@ -20,7 +20,7 @@ torch.backends.cuda.matmul.allow_tf32 = True
 
 
 def timed(run: Callable[[], Any], budget: float = 2.0) -> float:
-    return seconds(lambda: (run(), GPU and torch.cuda.synchronize()), budget)
+    return queued_seconds(run, lambda _: torch.cuda.synchronize()) if GPU else seconds(run, budget)
 
 
 def operands(shape: list[int], dtype: torch.dtype = torch.float32) -> list[Tensor]:
@@ -73,7 +73,7 @@ def three_pass(shape: list[int]) -> float:
     for got, want in zip(three_passes(r, b, rhs, g, 32), [u, *torch.autograd.grad(u, (r, b, rhs), g)], strict=True):
         assert (got - want).norm() < 1e-2 * want.norm()
     r, rhs, g = operands(shape)
-    sizes = [size for size in (64, 128, 256) if shape[2] % size == 0]
+    sizes = [size for size in ((128, 256, 512) if GPU else (64, 128, 256)) if shape[2] % size == 0]
     return min(timed(partial(three_passes, r, F.normalize(r, dim=-1), rhs, g, size), 1) for size in sizes)
 
 
