@@ -23,7 +23,10 @@ Shape = tuple[int, int, int, int]  # Batch, heads, length, head size.
 
 
 def documents(shape: Shape, mean: float) -> jax.Array:
-    return jnp.asarray(np.cumsum(np.random.default_rng(0).random((shape[0], shape[2])) < 1 / mean, 1, np.int32))
+    """Segment ids for documents of random length, as many as give that `mean`."""
+    tokens = shape[0] * shape[2]
+    starts = np.random.default_rng(0).permutation(tokens) + 1 < tokens / mean
+    return jnp.asarray(starts.reshape(shape[0], -1).cumsum(1, np.int32))
 
 
 @cache

@@ -64,10 +64,10 @@ class LanguageModel(nnx.Module):
         return (self.embedding if self.config.tie_embeddings else self.head)[...]
 
     def embed(self, tokens: Ids) -> Tokens:
-        # Left to itself, XLA would send every token's vector to every device. The table is the smaller.
-        vectors = per_shard(
-            lambda tokens, table: table[tokens], (jnp.asarray(tokens),), inner=1, shared=(self.embedding[...],)
-        )
+        tokens, table = jnp.asarray(tokens), self.embedding[...]
+        # Left to itself, XLA sends every token's vector to every device. Send the table, if that is the smaller.
+        many = tokens.size > len(table)
+        vectors = per_shard(lambda ids, rows: rows[ids], (tokens,), inner=1, shared=(table,)) if many else table[tokens]
         return shard_tokens(vectors.astype(self.dtype))
 
     def logits(self, hidden: Array) -> Array:

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 from cubit_jax.config import Config
 from cubit_jax.errors import UserError
-from cubit_jax.ops.partition import BATCH_AXES
+from cubit_jax.ops.partition import BATCH_AXES, on_cpu
 
 AXES = ("data", "fsdp", "context", "tensor")
 Shape = tuple[int, int, int, int]
@@ -57,6 +57,11 @@ def _size(mesh: AnyMesh, axes: Any) -> int:
 
 def row_sharding(mesh: AnyMesh) -> NamedSharding:
     return NamedSharding(mesh, P(BATCH_AXES))
+
+
+def safe_tokens() -> int:
+    """How many tokens one device takes at a time, unless told otherwise."""
+    return 4096 if on_cpu() else 32_768
 
 
 def row_shards(mesh: AnyMesh) -> int:

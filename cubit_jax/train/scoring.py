@@ -12,8 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from cubit_jax import ops
 from cubit_jax.model import LanguageModel
-from cubit_jax.ops.partition import on_cpu
-from cubit_jax.train.mesh import row_sharding, row_shards
+from cubit_jax.train.mesh import row_sharding, row_shards, safe_tokens
 
 
 @partial(jax.jit, static_argnames=("eot", "last"))
@@ -35,7 +34,7 @@ def score(
     batch_size: int | None = None,
 ) -> Iterator[np.ndarray]:
     """Losses of the `last` targets of the window at each of `starts`, a batch at a time. Padding scores 0."""
-    wanted = min(batch_size or row_shards(mesh) * max((4096 if on_cpu() else 32_768) // length, 1), len(starts))
+    wanted = min(batch_size or row_shards(mesh) * max(safe_tokens() // length, 1), len(starts))
     rows = row_shards(mesh) * math.ceil(wanted / row_shards(mesh))
     for first in range(0, len(starts), rows):
         part = starts[first : first + rows]

@@ -17,7 +17,7 @@ from cubit_jax.config import Config
 from cubit_jax.errors import UserError
 from cubit_jax.model.language_model import LanguageModel, Params
 from cubit_jax.ops.partition import on_cpu
-from cubit_jax.train.mesh import AXES, AnyMesh, place, row_sharding, row_shards
+from cubit_jax.train.mesh import AXES, AnyMesh, place, row_sharding, row_shards, safe_tokens
 from cubit_jax.train.optimizer import optimizer, schedule
 
 
@@ -32,10 +32,10 @@ def compute_dtype(config: Config) -> str:
     return config.train.dtype if config.train.dtype != "auto" else "float32" if on_cpu() else "bfloat16"
 
 
-def micro_batches(config: Config, mesh: AnyMesh, cpu: bool) -> int:
+def micro_batches(config: Config, mesh: AnyMesh) -> int:
     """`train.accumulation`, or the fewest micro-batches that keep a device to a safe number of tokens."""
     rows = config.data.batch_size // row_shards(mesh)
-    tokens, most = rows * config.data.seq_len // mesh.shape["context"], 4096 if cpu else 32_768
+    tokens, most = rows * config.data.seq_len // mesh.shape["context"], safe_tokens()
     fewest = next((n for n in range(1, rows) if rows % n == 0 and tokens <= n * most), rows)
     return config.train.accumulation or fewest
 
@@ -57,7 +57,7 @@ class Trainer:
         self.optimizer, self.rate = optimizer(config.optimizer), schedule(config.optimizer, config.train.steps)
         with self._tracing():
             self.model = LanguageModel.abstract(config.model, compute_dtype(config))
-            self.micro_batches = micro_batches(config, mesh, on_cpu())
+            self.micro_batches = micro_batches(config, mesh)
             self.implementation = _implementation(config)
             # On a CPU, LLVM's higher levels take half as long again to compile, and the step runs no faster.
             self._jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1} if on_cpu() else None)

@@ -26,6 +26,11 @@ def gradients(config, devices, params=None):
     return jax.device_get((params, compiled(params, tokens))), compiled.as_text()
 
 
+def assert_close(got, want):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert np.linalg.norm(a - b) <= 1e-4 * np.linalg.norm(b)
+
+
 @pytest.fixture(scope="module")
 def one_device(tiny):
     return gradients(tiny(*MODEL.split()), 1)[0]
@@ -44,8 +49,7 @@ def one_device(tiny):
 def test_layout_gives_one_devices_gradients(tiny, one_device, layout):
     params, want = one_device
     (_, got), program = gradients(tiny(*MODEL.split(), *layout.split()), 8, params)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert np.linalg.norm(a - b) <= 1e-4 * np.linalg.norm(b)
+    assert_close(got, want)
     collectives = re.findall(r" (all-\w+|all-to-all|reduce-scatter|collective-\w+)\(.*op_name=\"(.*?)\"", program)
     assert collectives and not [name for _, name in collectives if re.search(r"shard_map/.*while", name)]
     assert "mesh.context" not in layout or "all-to-all" in dict(collectives)
@@ -82,3 +86,21 @@ def test_the_largest_preset_lowers_for_256_devices(platform, kind):
     mesh = imagined_mesh(config, 256, 4, platform, kind)
     text = Trainer(config, mesh, eot=0).lower(platform).as_text()
     assert "num_partitions = 256" in text and "bf16" in text
+
+
+def test_embedding_a_few_tokens_leaves_the_table_where_it_is(tiny):
+    config = tiny("mesh.fsdp=4", "mesh.data=1").for_vocabulary(257)
+    trainer = Trainer(config, make_mesh(config, jax.devices()[:4]), eot=0)
+    table = "f32[{},{}]".format(*trainer.shapes.params["embedding"].shape)
+    embed = jax.jit(lambda params, tokens: trainer.model.with_params(params).embed(tokens))
+    with jax.set_mesh(trainer.mesh):
+        few, many = (embed.lower(trainer.shapes.params, np.zeros((4, n), "i")).compile().as_text() for n in (1, 512))
+    assert (table in few, table in many) == (False, True)
+
+
+@pytest.mark.slow
+def test_a_batch_smaller_than_the_vocabulary_gives_one_devices_gradients(tiny):
+    settings = *MODEL.split(), "model.vocab_size=2048"
+    params, want = gradients(tiny(*settings), 1)[0]
+    (_, got), _ = gradients(tiny(*settings, "mesh.fsdp=2", "mesh.tensor=2", "mesh.context=2"), 8, params)
+    assert_close(got, want)
