@@ -35,7 +35,6 @@ from cubit_jax.ops.mosaic_tiles import (
 _BF16 = jnp.bfloat16
 _STAGES = {64: 3, 128: 2}  # As many as leave room for three, or two, programs on a multiprocessor.
 _LOWEST = -1e30  # Below any score, but finite: a row may see nothing of a tile.
-REGS = True
 
 
 class Problem(NamedTuple):
@@ -103,7 +102,7 @@ def forward(kind: Kind, x: Problem) -> dict[str, Array]:
         total = tiles.zeros(TILE).sum(1)
         # By Cauchy-Schwarz, Cubit's largest score is on the diagonal.
         peak = tiles.row_products(q, k) * LOG2E if kind == "krr" else total + _LOWEST
-        queries = read(q) if REGS else q
+        queries = read(q)  # From registers, a product reads half as much shared memory.
 
         def weigh(carry: Any, *scores: Array) -> Any:
             peak, total, mixed = carry
@@ -132,7 +131,7 @@ def forward(kind: Kind, x: Problem) -> dict[str, Array]:
             store(r.out, i, mixed * per_row(share, dim), q)
             return
 
-        near = put(tiles.square(r.keys.slots.at[0]), near)
+        near = put(tiles.square(r.keys.slots.at[0]), near)  # The inversion needs its registers.
         if kind == "krr":  # Scale the rows to a unit diagonal.
             pivots = tiles.diagonal(diagonal) * share + coef
             store(r.pivots, i, pivots)
@@ -184,7 +183,7 @@ def key_gradients(kind: Kind, x: Problem, saved: dict[str, Array], g: Array, sta
         view = View(r.bounds, j, kind == "delta", transposed=True)
         mixed = wide(load(r.g, j)) if solving else tiles.zeros(dim)
         sources = (r.q, r.queries), (r.dz if solving else r.g, r.cotangents), (r.statistics, r.numbers)
-        stream = Stream(view, [(*source, 2 * solving) for source in sources], r.flags)
+        stream = Stream(view, [(*source, n * solving) for source, n in zip(sources, (1, 2, 2), strict=True)], r.flags)
         k, values = r.own.wait(0), r.own.wait(1)
 
         def step(distance: Array | int, carry: Any, q: Ref, dz: Ref, numbers: Ref) -> Any:
@@ -194,14 +193,12 @@ def key_gradients(kind: Kind, x: Problem, saved: dict[str, Array], g: Array, sta
             ds = _score_gradient(p, values, dz, tiles.columns(tile(numbers, 1)))
             return product((ds, q), plus=dk), mixed
 
-        def fetch_own() -> None:
+        def fetch_inverse() -> None:
             for slot, part in _inverse_parts(r.inverse, dim):
                 r.queries.fetch(part, j, slot)
-            r.cotangents.fetch(r.z, j, 1)
 
         def fetch_neighbour() -> None:
-            fetch_own()
-            r.queries.fetch(r.q, j + 1)
+            fetch_inverse()
             r.flags.wait(j + 1)
             for source, target in sources[1:]:
                 target.fetch(source, j + 1)
@@ -212,7 +209,8 @@ def key_gradients(kind: Kind, x: Problem, saved: dict[str, Array], g: Array, sta
             store(r.dv, j, mixed, values)
             return
 
-        pl.when(view.count == 0)(fetch_own)
+        pl.when(view.count == 0)(fetch_inverse)
+        r.cotangents.fetch(r.z, j, 1)
         coef = load(r.coef, j)
         pivots: Any = load(r.pivots, j) if kind == "krr" else None
         for slot, _ in _inverse_parts(r.inverse, dim):
@@ -255,7 +253,7 @@ def query_gradients(kind: Kind, x: Problem, values: Array, dz: Array, statistics
         view = View(r.bounds, i, kind == "delta")
         lse, offset = load(r.statistics, 2 * i), load(r.statistics, 2 * i + 1)
         stream = Stream(view, [(r.k, r.keys, 0), (r.v, r.values, 0)])
-        q, dz = (read(r.own.wait(n)) if REGS else r.own.wait(n) for n in range(2))
+        q, dz = (read(r.own.wait(n)) for n in range(2))
 
         def step(distance: Array, carry: Any, k: Ref, values: Ref) -> Any:
             dq, excess = carry

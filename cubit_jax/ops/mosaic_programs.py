@@ -104,7 +104,7 @@ class Stream:
     def fold(self, step: Callable[..., Any], carry: Any, fetch_next: Callable[[], None] | None = None) -> Any:
         """`carry = step(distance, carry, *tiles)`, for the blocks that every source copies.
 
-        With `fetch_next`, also for the next block, which it must copy. By then every slot is free.
+        With `fetch_next`, also for the next block, for which it makes the missing copies. Only slot 0 is then in use.
         """
         last = self.nearest - bool(fetch_next)
 
