@@ -24,6 +24,7 @@ try:
 except ValueError as error:
     sys.exit(str(error))
 print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")'
-part -m pytest -q -n 12 -m "slow or not slow" -k "not dense and not lowers" tests/ops/test_kernels.py tests/ops/test_mixers.py
+# Tuning the references' matrix products would take most of the tests' time.
+XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false" part -m pytest -q -n 8 -m "slow or not slow" -k "not dense and not lowers" tests/ops/test_kernels.py tests/ops/test_mixers.py
 part benchmarks/solve.py "$@"
 part benchmarks/step.py

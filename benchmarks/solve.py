@@ -5,6 +5,7 @@ python benchmarks/solve.py [--python PYTHON_WITH_TORCH] [--plot docs/solve.png]
 
 import argparse
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
@@ -75,21 +76,25 @@ def ms(*times: float | None) -> list[str | None]:
 def on_gpu(torch: PyTorch) -> None:
     shapes = [(32768 // n, heads, n, dim) for heads, dim in ((12, 64), (16, 128)) for n in (1024, 4096, 16384)]
     shapes += [(1, 12, 8192, 64), (5, 7, 3072, 128)]  # Few heads, and a size that nothing was tuned on.
-    variants = ("mosaic_gpu", np.inf), ("xla",), ("mosaic_gpu", None, True)
-    with ThreadPoolExecutor() as pool:
-        programs = [[pool.submit(compiled, shape, *variant) for variant in variants] for shape in shapes]
-    columns = "cubit-jax", "packed", "xla", "three-pass", "cuDNN", "three-pass / ours", "ours / cuDNN", "MB"
-    header("Milliseconds", ["batch x heads x length x size", *columns])
-    for shape, (kernel, xla, _) in zip(shapes, programs, strict=True):
-        program, inputs = kernel.result()
+
+    def table(title: str, columns: list[str], shapes: list[Shape], *options: Any) -> Iterator[tuple[Any, ...]]:
+        with ThreadPoolExecutor() as pool:
+            programs = list(pool.map(lambda shape: compiled(shape, *options), shapes))
+        header(f"{title}, milliseconds", ["batch x heads x length x size", *columns])
+        return ((" x ".join(map(str, shape)), shape, *program) for shape, program in zip(shapes, programs, strict=True))
+
+    columns = ["cubit-jax", "packed", "three-pass", "cuDNN", "three-pass / ours", "ours / cuDNN", "MB"]
+    for name, shape, program, inputs in table("Cubit", columns, shapes, "mosaic_gpu", np.inf):
         time, packed = timed(program, inputs), timed(program, (*inputs[:2], documents(shape, 1024)))
-        others = timed(*xla.result()), torch("three_pass", shape), torch("flash", shape)
-        ratios = f"{others[1] / time:.1f}", f"{time / others[2]:.2f}"
-        row(" x ".join(map(str, shape)), *ms(time, packed, *others), *ratios, f"{megabytes(program):,.0f}")
-    header("DeltaFormer, milliseconds", ["batch x heads x length x size", "cubit-jax", "fla-core", "fla-core / ours"])
-    for shape, (*_, delta) in zip(shapes[:6], programs, strict=False):
-        time, theirs = timed(*delta.result()), torch("fla_deltaformer", shape)
-        row(" x ".join(map(str, shape)), *ms(time, theirs), theirs and f"{theirs / time:.1f}")
+        passes, flash = torch("three_pass", shape), torch("flash", shape)
+        ratios = f"{passes / time:.1f}", f"{time / flash:.2f}"
+        row(name, *ms(time, packed, passes, flash), *ratios, f"{megabytes(program):,.0f}")
+    for name, _, *program in table("Cubit without the kernels", ["xla"], shapes[:2], "xla"):
+        row(name, *ms(timed(*program)))
+    columns = ["cubit-jax", "fla-core", "fla-core / ours"]
+    for name, shape, *program in table("DeltaFormer", columns, shapes[:6], "mosaic_gpu", None, True):
+        time, theirs = timed(*program), torch("fla_deltaformer", shape)
+        row(name, *ms(time, theirs), theirs and f"{theirs / time:.1f}")
 
 
 def on_cpu(torch: PyTorch, plot: str | None) -> None:

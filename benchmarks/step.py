@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,18 +51,14 @@ def stepper(layers: int, width: int, heads: int, batch: int, length: int, vocab:
 
 def gpu(_: argparse.Namespace) -> None:
     sizes = {"125M": ((12, 768, 12), 32768), "1.3B": ((24, 2048, 16), 16384)}  # With the tokens in a step.
-    cases = [("125M", 1024), ("125M", 2048), ("125M", 8192), ("1.3B", 2048)]
-
-    def compiled(name: str, length: int, mixer: str, document: int | None) -> Any:
-        size, tokens = sizes[name]
-        return stepper(*size, tokens // length, length, mixer=mixer, document=document, implementation="mosaic_gpu")
-
-    runs = [(*case, document) for case in cases for document in ((1024, None) if case[1] == 8192 else (1024,))]
-    with ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(compiled, *run[:2], mixer, run[2]) for run in runs for mixer in ("cubit", "attention")]
+    cases = ("125M", 1024, 1024), ("125M", 2048, 1024), ("1.3B", 2048, 1024), ("125M", 8192, None)
     header("Tokens a second", ["model", "length", "mean document", "Cubit", "attention", "attention / Cubit"])
-    for name, length, document in runs:
-        rates = [sizes[name][1] / seconds(jobs.pop(0).result()[0], 0.5) for _ in range(2)]  # Popped, to free the state.
+    for name, length, document in cases:
+        size, tokens = sizes[name]
+        build = partial(stepper, *size, tokens // length, length, document=document, implementation="mosaic_gpu")
+        with ThreadPoolExecutor() as pool:
+            jobs = [pool.submit(build, mixer=mixer) for mixer in ("cubit", "attention")]
+        rates = [tokens / seconds(jobs.pop(0).result()[0], 0.5) for _ in range(2)]  # Popped, to free the state.
         row(name, length, document or "unpacked", *(f"{rate:,.0f}" for rate in rates), f"{rates[1] / rates[0]:.2f}")
 
 

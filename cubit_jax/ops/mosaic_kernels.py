@@ -102,7 +102,6 @@ def forward(kind: Kind, x: Problem) -> dict[str, Array]:
         total = tiles.zeros(TILE).sum(1)
         # By Cauchy-Schwarz, Cubit's largest score is on the diagonal.
         peak = tiles.row_products(q, k) * LOG2E if kind == "krr" else total + _LOWEST
-        queries = read(q)  # From registers, a product reads half as much shared memory.
 
         def weigh(carry: Any, *scores: Array) -> Any:
             peak, total, mixed = carry
@@ -114,7 +113,7 @@ def forward(kind: Kind, x: Problem) -> dict[str, Array]:
             return peak, sum((e.sum(1) for e in weights), total), mixed, *weights
 
         def step(distance: Array, carry: Any, k: Ref, values: Ref) -> Any:
-            peak, total, mixed, e = weigh(carry, view.scores(queries, k, distance))
+            peak, total, mixed, e = weigh(carry, view.scores(q, k, distance))
             return peak, total, product((e.astype(_BF16), values), plus=mixed)
 
         peak, total, mixed = carry = stream.fold(step, (peak, total, tiles.zeros(dim)))
@@ -253,7 +252,7 @@ def query_gradients(kind: Kind, x: Problem, values: Array, dz: Array, statistics
         view = View(r.bounds, i, kind == "delta")
         lse, offset = load(r.statistics, 2 * i), load(r.statistics, 2 * i + 1)
         stream = Stream(view, [(r.k, r.keys, 0), (r.v, r.values, 0)])
-        q, dz = (read(r.own.wait(n)) for n in range(2))
+        q, dz = r.own.wait(0), r.own.wait(1)
 
         def step(distance: Array, carry: Any, k: Ref, values: Ref) -> Any:
             dq, excess = carry

@@ -145,7 +145,10 @@ def row_products(a: Ref, b: Ref) -> Array:
 
 
 def product(*pairs: tuple[Any, Ref], plus: Array | None = None) -> Array:
-    """`plus` and the sum of a @ b over `pairs`. The tensor cores have finished when it returns."""
+    """`plus` and the sum of a @ b over `pairs`. The tensor cores have finished when it returns.
+
+    An `a` in registers must not outlive a loop's turn: ptxas (13.0 and 13.5) overwrites it, which only a GPU shows.
+    """
     limited = on_cpu() and jax.__version_info__ < (0, 12, 1)  # That interpreter takes no operand from registers.
 
     def multiply(total: Ref) -> None:
