@@ -73,7 +73,7 @@ def three_pass(shape: list[int]) -> float:
     for got, want in zip(three_passes(r, b, rhs, g, 32), [u, *torch.autograd.grad(u, (r, b, rhs), g)], strict=True):
         assert (got - want).norm() < 1e-2 * want.norm()
     r, rhs, g = operands(shape)
-    sizes = [size for size in ((128, 256, 512) if GPU else (64, 128, 256)) if shape[2] % size == 0]
+    sizes = [size for size in ((64, 128, 256, 512) if GPU else (64, 128, 256)) if shape[2] % size == 0]
     return min(timed(partial(three_passes, r, F.normalize(r, dim=-1), rhs, g, size), 1) for size in sizes)
 
 
