@@ -165,6 +165,18 @@ def test_memory_is_linear_and_the_program_does_not_grow():
     assert len(long.as_text().splitlines()) < 1.1 * len(short.as_text().splitlines())
 
 
+@pytest.mark.parametrize("implementation", ["dense", "xla"])
+def test_no_batch_goes_to_lapack(implementation):
+    """A batch waits for XLA's thread pool from inside it. On two cores, two at once hang the process."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("LAPACK is for CPUs")
+    r, rhs, scale, ridge = inputs("krr", 40)
+    both = jax.grad(lambda *x: jnp.square(ops.krr_solve(*x, scale, ridge, None, implementation)).sum(), (0, 1))
+    text = jax.jit(jax.vmap(both)).lower(jnp.stack([r, r]), jnp.stack([rhs, rhs])).as_text()
+    shapes = set(re.findall(r"custom_call @lapack.* : \(tensor<(\w+)>", text))
+    assert shapes == ({"40x40xf32"} if implementation == "dense" else set())
+
+
 def test_bad_arguments_are_named():
     r, rhs, scale, ridge = inputs("krr", 8)
     for message, args in {
