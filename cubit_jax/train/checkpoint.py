@@ -112,6 +112,7 @@ class Saver:
     def __init__(self, run: epath.Path, keep: int, milestones: Sequence[int] = ()) -> None:
         policies = ocp.training.preservation_policies
         self._folder = run / "checkpoints"
+        self._saving: ocp.AsyncResponse | None = None
         kept: Any = policies.AnyPreservationPolicy([policies.LatestN(keep), *map(policies.EveryNSteps, milestones)])
         gather(True)  # The leader has finished moving damaged checkpoints.
         self._orbax = ocp.training.Checkpointer(
@@ -127,12 +128,19 @@ class Saver:
         named = _named(parts)
         notes = notes | {"version": VERSION, "checksums": _checksums(named)}
         with self._explained():
-            self._orbax.save_checkpointables_async(step, named, force=True, custom_metadata=notes)
+            self._finish()
+            self._saving = self._orbax.save_checkpointables_async(step, named, force=True, custom_metadata=notes)
 
     def close(self) -> None:
         with self._explained():
-            self._orbax.wait()
+            self._finish()
             self._orbax.close()
+
+    def _finish(self) -> None:
+        """Orbax keeps a thread and three open files for each save, until it is asked for the result."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

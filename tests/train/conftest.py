@@ -75,7 +75,10 @@ class Job:
         return self.until(lambda: any(logged >= step for logged, _ in _logged(self.folder)))
 
     def wait(self):
-        return [process.wait(300) for process in self.processes]
+        try:
+            return [process.wait(300) for process in self.processes]
+        except subprocess.TimeoutExpired:
+            pytest.fail(f"The job hangs after:\n{self.output[-2000:]}")
 
     def finish(self):
         assert not any(self.wait()), self.output

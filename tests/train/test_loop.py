@@ -3,9 +3,11 @@
 import json
 import shutil
 import signal
+from contextlib import closing
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from etils import epath
 
@@ -45,6 +47,17 @@ def test_a_run_learns_and_logs(finished, logged):
     assert [step for step, _ in logged(finished, "validation_loss")] == [12]
     assert checkpoint.saved_steps(finished) == [3, 6, 9, 12]
     assert b"validation_loss" in next(finished.glob("tensorboard/*")).read_bytes()
+
+
+def test_saves_leave_no_files_open(tmp_path):
+    def open_after(steps):
+        with closing(checkpoint.Saver(epath.Path(tmp_path), keep=1)) as saver:
+            for step in steps:
+                saver.save(step, {"params": {"w": jax.numpy.ones(4)}}, {})
+        return psutil.Process().num_fds()
+
+    before = open_after([1])
+    assert open_after(range(2, 12)) < before + 10
 
 
 @pytest.mark.parametrize("damage", ["flipped", "missing"])
