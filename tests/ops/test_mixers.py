@@ -119,6 +119,15 @@ def test_solution_satisfies_the_system():
     np.testing.assert_allclose(p / p.sum(1, keepdims=True) @ u + ridge * u, rhs[0, :, 0], atol=1e-5)
 
 
+def test_dense_has_forward_mode_derivatives():
+    (r, rhs, scale, ridge), (dr, drhs, _, _) = inputs("krr", 20), inputs("krr", 20, seed=1)
+    solve = partial(ops.krr_solve, scale=scale, ridge=ridge)
+    tangent = jax.jvp(partial(solve, implementation="dense"), (r, rhs), (dr, drhs))[1]
+    gradients = jax.vjp(solve, r, rhs)[1](tangent)
+    want = jnp.sum(gradients[0] * dr + gradients[1] * drhs)
+    assert jnp.square(tangent).sum() == pytest.approx(float(want), rel=1e-4)
+
+
 def test_grouped_heads_serve_adjacent_queries():
     q, (_, k, v) = inputs("attention", 40, heads=4)[0], inputs("attention", 40, seed=1)
     want = jax.nn.dot_product_attention(q, k, v, is_causal=True)
