@@ -35,8 +35,5 @@ def mix(kind: Kind, q: Array, k: Array, v: Array, coef: Array, start: Array | No
         mask &= jnp.arange(length) >= start.swapaxes(1, 2)
     scores = dot("bhid,bhjd->bhij", q, k)
     p = mask * jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(scores.dtype).min))
-    if kind == "attention":
-        out = dot("bhij,bhjd->bhid", p, v)
-    else:
-        out = _solve(system(kind, p, coef), v)
+    out = dot("bhij,bhjd->bhid", p, v) if kind == "attention" else _solve(system(kind, p, coef), v)
     return out.swapaxes(1, 2).astype(dtype)
