@@ -15,10 +15,20 @@ from jax.sharding import PartitionSpec as P
 
 from cubit_jax import ops
 from cubit_jax.ops import api, dense, library, xla
-from tests.ops.test_mixers import OPS, assert_close, check, documents, inputs, kinds, needs_mosaic, slow, with_gradients
+from tests.ops.test_mixers import (
+    OPS,
+    assert_close,
+    check,
+    documents,
+    inputs,
+    kinds,
+    needs_mosaic,
+    on_cpu,
+    slow,
+    with_gradients,
+)
 
 on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="stands in for an accelerator")
 
 
 def heads(kind, length, dim=64, batch=1, heads=1, dtype="bfloat16"):

@@ -18,6 +18,7 @@ OPS = {"attention": ops.attention, "krr": ops.krr_solve, "delta": ops.delta_solv
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
 kinds = pytest.mark.parametrize("kind", KINDS)
 slow = partial(pytest.param, marks=pytest.mark.slow)
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="applies only to a CPU")
 needs_mosaic = pytest.mark.skipif(
     jax.__version_info__ < (0, 11, 2) or getattr(jax.devices()[0], "compute_capability", "9.0") != "9.0",
     reason="mosaic_gpu needs jax 0.11.2, and a Hopper GPU or none",
@@ -174,11 +175,10 @@ def test_memory_is_linear_and_the_program_does_not_grow():
     assert len(long.as_text().splitlines()) < 1.1 * len(short.as_text().splitlines())
 
 
+@on_cpu
 @pytest.mark.parametrize("implementation", ["dense", "xla"])
 def test_no_batch_goes_to_lapack(implementation):
     """A batch waits for XLA's thread pool from inside it. On two cores, two at once hang the process."""
-    if jax.default_backend() != "cpu":
-        pytest.skip("LAPACK is for CPUs")
     r, rhs, scale, ridge = inputs("krr", 40)
     both = jax.grad(lambda *x: jnp.square(ops.krr_solve(*x, scale, ridge, None, implementation)).sum(), (0, 1))
     text = jax.jit(jax.vmap(both)).lower(jnp.stack([r, r]), jnp.stack([rhs, rhs])).as_text()
