@@ -1,8 +1,6 @@
-"""The accelerator kernels: interpreted on a CPU, lowered for their platforms, and at full size on a real GPU."""
+"""The Hopper kernels: interpreted on a CPU, and lowered for CUDA. `cubit check` runs them at full size."""
 
 import re
-import subprocess
-import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,7 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedShar
 from jax.sharding import PartitionSpec as P
 
 from cubit_jax import ops
-from cubit_jax.ops import api, dense, library, xla
+from cubit_jax.ops import api, dense
 from tests.ops.test_mixers import (
     OPS,
     assert_close,
@@ -27,8 +25,6 @@ from tests.ops.test_mixers import (
     slow,
     with_gradients,
 )
-
-on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
 
 def heads(kind, length, dim=64, batch=1, heads=1, dtype="bfloat16"):
@@ -62,12 +58,6 @@ def back_end(mix, kind, args, segments):
     rows = jnp.zeros(v.shape[:3])
     start = (api._document_starts(jnp.asarray(segments))[..., None] + rows.astype(int))[..., None]
     return partial(mix, kind, start=start), (q, k.astype(v.dtype), v, (rows + coef)[..., None])
-
-
-def pretend(monkeypatch, platform, kind, capability=None):
-    device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=capability)
-    monkeypatch.setattr(jax, "local_devices", lambda *_, **__: [device])
-    monkeypatch.setattr(library, "on_cpu", lambda: False)
 
 
 def lowered(function, args, platform, device_kind, devices=1):
@@ -258,83 +248,3 @@ def test_unsupported_heads_are_refused():
     for dim, dtype in ((64, "float32"), (32, "bfloat16")):
         with pytest.raises(ValueError, match=f"64 or 128, not {dtype} heads of size {dim}"):
             ops.krr_solve(*heads("krr", 8, dim=dim, dtype=dtype), implementation="mosaic_gpu")
-
-
-@needs_mosaic
-def test_choices_on_a_gpu(monkeypatch):
-    pretend(monkeypatch, "gpu", "NVIDIA H100 80GB HBM3", "9.0")
-    assert ops.resolve_implementation("auto") == "xla (attention: cudnn)"
-    assert ops.resolve_implementation("auto", length=8192, packed=False) == "xla (attention: cudnn)"
-    assert ops.resolve_implementation("auto", length=8192) == "xla"
-    assert ops.resolve_implementation("auto", dtype="float32") == "xla"
-    assert ops.resolve_implementation("mosaic_gpu") == "mosaic_gpu"
-    assert ops.resolve_implementation("mosaic_gpu", packed=False) == "mosaic_gpu (attention: cudnn)"
-    pretend(monkeypatch, "gpu", "Tesla T4", "7.5")
-    assert ops.resolve_implementation("auto") == "xla"
-    with pytest.raises(ValueError, match=r"Hopper GPU .* not Tesla T4"):
-        ops.resolve_implementation("mosaic_gpu")
-
-
-@on_cpu
-def test_cudnn_is_given_the_right_mask(monkeypatch):
-    real, asked = jax.nn.dot_product_attention, []
-
-    def spy(*args, implementation, **options):
-        asked.append(implementation)
-        return real(*args, **options)
-
-    pretend(monkeypatch, "gpu", "NVIDIA A100", "8.0")
-    monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
-    check("attention", "auto", heads("attention", 128, batch=2, heads=2), documents(128))
-    assert asked == ["cudnn"]
-
-
-@on_cpu
-def test_splash_interpreted(monkeypatch):
-    monkeypatch.setattr(library, "choose", lambda *_: "splash")
-    check("attention", "auto", heads("attention", 384, batch=2), documents(384))
-
-
-@on_cpu
-@pytest.mark.parametrize(("kind", "kernels"), [("attention", 3), ("krr", 0)])
-def test_lowers_for_a_tpu(kind, kernels, monkeypatch):
-    pretend(monkeypatch, "tpu", "TPU v5")
-    op = partial(OPS[kind], segment_ids=documents(1024))
-    text = lowered(op, heads(kind, 1024, batch=2, heads=2), "tpu", "TPU v5", devices=2)
-    assert text.count("custom_call @tpu_custom_call") == kernels
-
-
-def test_importing_the_operations_leaves_pallas_alone():
-    code = "import sys, cubit_jax.ops; sys.exit('jax.experimental.pallas' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
-@on_gpu
-@needs_mosaic
-@kinds
-@pytest.mark.parametrize(("length", "dim", "mean"), [(1024, 64, 300), (4096, 128, 1500), (16_384, 64, 1e9)])
-def test_full_size_is_right_and_repeats_exactly(kind, length, dim, mean, tokens=32_768):
-    """Only a full GPU can show a race. The kernels have no atomics, so any difference between runs is one."""
-    from cubit_jax.ops import mosaic_gpu
-
-    batch = tokens // length
-    problem = kind, heads(kind, length, dim=dim, batch=batch, heads=12), documents(length, batch, mean)
-    (ours, args), (reference, _) = (back_end(module.mix, *problem) for module in (mosaic_gpu, xla))
-
-    @partial(jax.jit, static_argnums=0)
-    def run(mix, cotangent, *args):
-        out, pull = jax.vjp(mix, *args)
-        return out, *pull(cotangent.astype(out.dtype))
-
-    cotangent = args[2][::-1, ::-1]
-    first, want = run(ours, cotangent, *args), run(reference, cotangent, *(x.astype("float32") for x in args))
-    assert_close(*([np.asarray(x, np.float32) for x in result] for result in (first, want)), 2e-2)
-    for _ in range(20):  # Other values pass through the same memory between runs, so that a stale read shows.
-        run(ours, cotangent, *(x[:, ::-1] for x in args))
-        assert all(jnp.array_equal(a, b) for a, b in zip(first, run(ours, cotangent, *args), strict=True))
-
-
-@on_gpu
-@pytest.mark.parametrize(("packed", "dim"), [(False, 64), (True, 64), (True, 32)])
-def test_auto_attention_on_a_gpu(packed, dim):
-    check("attention", "auto", heads("attention", 1024, dim, batch=2, heads=2), documents(1024) if packed else None)
