@@ -20,7 +20,7 @@ import jax
 import numpy as np
 from timing import PyTorch, header, row, seconds
 
-from cubit_jax.train.hardware import measured_flops
+from cubit_jax.train.peak import measured_flops
 
 GPT2 = 50257
 CPU = jax.default_backend() == "cpu"

@@ -110,5 +110,5 @@ class LanguageModel(nnx.Module):
         weights = sum(x.size for x in jax.tree.leaves(self.blocks) if x.ndim == 3) + config.width * (
             config.vocab_size or 0
         )
-        heads = config.heads + config.key_heads * self.blocks.mixer.solves
+        heads = sum(config.heads if kind == "attention" else config.key_heads for kind in self.blocks.mixer.kinds)
         return 6 * weights + 6 * config.layers * heads * config.head_dim * length

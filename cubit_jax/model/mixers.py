@@ -1,6 +1,7 @@
 """The token mixers. Each returns softmax(q k^T / sqrt(D)) U, and they differ in the coefficients U."""
 
 import math
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxtyping import Float, Int
 from cubit_jax.model.config import ModelConfig
 from cubit_jax.model.context import Context
 from cubit_jax.model.layers import linear
+from cubit_jax.ops.common import Kind
 
 Tokens = Float[Array, "batch time width"]
 
@@ -19,7 +21,8 @@ Tokens = Float[Array, "batch time width"]
 class Attention(nnx.Module):
     """U = V."""
 
-    solves = False
+    kinds: ClassVar[tuple[Kind, ...]] = ("attention",)
+    """The operations that it mixes with."""
 
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -50,7 +53,7 @@ class Attention(nnx.Module):
 class Cubit(Attention):
     """(P + λI) U = s ⊙ V, with P_ij = softmax_j(c r_i · r_j / |r_j|) and s = lower + range · sigmoid(w · x)."""
 
-    solves = True
+    kinds = ("krr", "attention")
 
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         super().__init__(config, dtype=dtype, rngs=rngs)
@@ -84,7 +87,7 @@ class Cubit(Attention):
 class DeltaFormer(Attention):
     """u_i = v_i − β_i Σ_{j<i} softmax_{j<i}(q_i · k_j / sqrt(D)) u_j, with β = w · x + b."""
 
-    solves = True
+    kinds = ("delta", "attention")
 
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         super().__init__(config, dtype=dtype, rngs=rngs)

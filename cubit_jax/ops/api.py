@@ -1,66 +1,22 @@
-"""The mixers' operations: their checks, their scaling and the choice of back end."""
+"""The mixers' operations: their checks and their scaling."""
 
 from functools import partial
-from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from cubit_jax.ops import dense, library, xla
-from cubit_jax.ops.common import Kind, wide
-from cubit_jax.ops.partition import per_shard
+from cubit_jax.ops import backends
+from cubit_jax.ops.choice import Implementation, choose
+from cubit_jax.ops.common import Kind, Operands, wide
+from cubit_jax.ops.partition import mesh_of
 
-Implementation = Literal["auto", "dense", "xla", "mosaic_gpu"]
 Heads = Float[Array, "batch time heads dim"]
 Segments = Int[Array, "batch time"] | None
 
 _SMALLEST_NORM = 1e-6
 _jit = partial(jax.jit, static_argnames="implementation")
-
-
-def resolve_implementation(
-    implementation: Implementation,
-    *,
-    dtype: DTypeLike = jnp.bfloat16,
-    dim: int = 64,
-    length: int = 1024,
-    packed: bool = True,
-) -> str:
-    """What `implementation` selects for such heads on the present device, as "xla" or "xla (attention: cudnn)".
-
-    Raises `ValueError` if it cannot serve them.
-    """
-    solve, attend = (_choose(kind, implementation, dtype, dim, length, packed) for kind in ("krr", "attention"))
-    return solve if solve == attend else f"{solve} (attention: {attend})"
-
-
-def _choose(kind: Kind, implementation: Implementation, dtype: DTypeLike, dim: int, length: int, packed: bool) -> str:
-    if implementation not in get_args(Implementation):
-        raise ValueError(f"implementation must be one of {get_args(Implementation)}, not {implementation!r}")
-    dtype = jnp.dtype(dtype)
-    suited = library.choose(dtype, dim, length, packed) if kind == "attention" else None
-    if implementation == "auto":  # Never `mosaic_gpu`, until it has passed on real hardware.
-        return suited or "xla"
-    if implementation == "mosaic_gpu":
-        _check_mosaic_gpu(dtype, dim)
-        return suited if suited and not packed else implementation  # cuDNN cannot skip other documents' tiles.
-    return implementation
-
-
-def _check_mosaic_gpu(dtype: DTypeLike, dim: int) -> None:
-    device = jax.local_devices()[0]
-    if dtype != jnp.bfloat16 or dim not in (64, 128):
-        need = f"bfloat16 heads of size 64 or 128, not {dtype} heads of size {dim}"
-    elif jax.__version_info__ < (0, 11, 2):
-        need = f"jax 0.11.2 or later (and so Python 3.12), not jax {jax.__version__}"
-    elif device.platform != "cpu" and getattr(device, "compute_capability", None) != "9.0":
-        need = f"a Hopper GPU such as the H100, not {device.device_kind}"
-    else:
-        return
-    raise ValueError(f"implementation 'mosaic_gpu' needs {need}. 'auto' works everywhere.")
 
 
 def kernel_keys(r: Heads, scale: Array | float) -> Heads:
@@ -142,16 +98,14 @@ def _mix(
         if segment_ids.shape != q.shape[:2]:
             raise ValueError(f"segment_ids must be [batch, time] = {q.shape[:2]}, not {segment_ids.shape}")
         start = _document_starts(segment_ids)[..., None, None] + rows.astype(jnp.int32)
-    operands = q.astype(v.dtype), k.astype(v.dtype), v, rows + coef.astype(rows.dtype), start
-    name = _choose(kind, implementation, v.dtype, v.shape[-1], v.shape[1], start is not None)
-    if name in ("cudnn", "splash") and (q.shape != v.shape or jax.typeof(v).manual_axis_type.varying):
-        name = "xla" if implementation == "auto" else implementation  # They fail in a caller's checked `shard_map`.
-    if name in ("dense", "xla"):
-        return per_shard(partial((dense if name == "dense" else xla).mix, kind), operands, inner=2)
-    if name != "mosaic_gpu":
-        return per_shard(library.cudnn if name == "cudnn" else library.splash, operands, inner=2, kernel=True)
-    if q.shape != v.shape:
-        raise ValueError(f"'mosaic_gpu' needs keys {k.shape} and values {v.shape} of the same shape")
-    from cubit_jax.ops import mosaic_gpu  # Pallas is slow to import.
-
-    return per_shard(partial(mosaic_gpu.mix, kind), operands, inner=2, kernel=True)
+    case = backends.Case(
+        kind,
+        v.dtype.name,
+        dim=q.shape[-1],
+        length=q.shape[1],
+        packed=start is not None,
+        other_value_dim=q.shape != v.shape,
+        checked_shard_map=bool(jax.typeof(v).manual_axis_type.varying),
+    )
+    operands = Operands(q.astype(v.dtype), k.astype(v.dtype), v, rows + coef.astype(rows.dtype), start)
+    return backends.mix(choose(implementation, case, mesh_of(v)), kind, operands)

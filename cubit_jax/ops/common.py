@@ -1,6 +1,6 @@
 """What every back end shares: the three kinds of mixing, their mask and their precision."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,6 +10,9 @@ from jax import Array, lax
 #   krr         the u with (P + coef I) u = v
 #   delta       the u with (coef P + I) u = v, where P leaves out its diagonal
 Kind = Literal["attention", "krr", "delta"]
+
+SAVED = "cubit_sweep"
+"""The `checkpoint_name` of a back end's results. A remat policy that keeps it does not mix again."""
 
 
 def wide(x: Array) -> Array:
@@ -33,3 +36,22 @@ def system(kind: Kind, p: Array, coef: Array) -> Array:
     """The lower-triangular matrix of a solve, from a square of P on the diagonal."""
     eye = jnp.eye(p.shape[-1], dtype=p.dtype)
     return p + coef * eye if kind == "krr" else coef * p + eye
+
+
+class Operands(NamedTuple):
+    """What a back end mixes: whole arrays of [batch, time, heads, dim], or one block of each.
+
+    `coef` and `start`, the position at which a token's document begins, have a dim of 1.
+    """
+
+    q: Array
+    k: Array
+    v: Array
+    coef: Array
+    start: Array | None
+
+
+def pad_time(x: Array, unit: int) -> Array:
+    """Pad to a multiple of `unit`. Padding follows the last token, so no token sees it. Positions repeat."""
+    padding = [(0, 0), (0, -x.shape[1] % unit)] + [(0, 0)] * (x.ndim - 2)
+    return jnp.pad(x, padding, mode="edge" if jnp.issubdtype(x.dtype, jnp.integer) else "constant")

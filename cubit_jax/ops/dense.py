@@ -1,29 +1,11 @@
 """The reference: each formula as written, quadratic in memory, differentiated by JAX."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.custom_batching import sequential_vmap
-from jax.scipy.linalg import solve_triangular
+from jax import Array
 
 from cubit_jax.ops.common import Kind, causal, dot, system, wide
-from cubit_jax.ops.partition import on_cpu
-
-
-def _solve(m: Array, rhs: Array) -> Array:
-    """`solve_triangular`, but on a CPU for one matrix at a time, even under a caller's `vmap`.
-
-    There a batched solve blocks one of XLA's threads until others have done its work. Enough at once block them all.
-    """
-    if not on_cpu():
-        return solve_triangular(m, rhs, lower=True)
-
-    def each(trans: str, _: object, rhs: Array) -> Array:
-        return jax.vmap(jax.vmap(sequential_vmap(partial(solve_triangular, lower=True, trans=trans))))(m, rhs)
-
-    return lax.custom_linear_solve(partial(dot, "bhij,bhjd->bhid", m), rhs, partial(each, "N"), partial(each, "T"))
+from cubit_jax.ops.triangular import library_solve
 
 
 def mix(kind: Kind, q: Array, k: Array, v: Array, coef: Array, start: Array | None) -> Array:
@@ -35,5 +17,5 @@ def mix(kind: Kind, q: Array, k: Array, v: Array, coef: Array, start: Array | No
         mask &= jnp.arange(length) >= start.swapaxes(1, 2)
     scores = dot("bhid,bhjd->bhij", q, k)
     p = mask * jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(scores.dtype).min))
-    out = dot("bhij,bhjd->bhid", p, v) if kind == "attention" else _solve(system(kind, p, coef), v)
+    out = dot("bhij,bhjd->bhid", p, v) if kind == "attention" else library_solve(system(kind, p, coef), v)
     return out.swapaxes(1, 2).astype(dtype)

@@ -8,6 +8,8 @@ from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from cubit_jax.ops.devices import target
+
 BATCH_AXES = ("data", "fsdp")
 HEAD_AXES = ("tensor", "context")
 
@@ -19,8 +21,7 @@ def mesh_of(x: Array) -> AbstractMesh:
 
 def on_cpu() -> bool:
     """Whether the code being traced is for a CPU. A mesh knows best: it may be for absent devices."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return (jax.default_backend() if device is None else device.device_kind) == "cpu"
+    return target().platform == "cpu"
 
 
 def _split(mesh: AbstractMesh, shape: Sequence[int], inner: int) -> P:

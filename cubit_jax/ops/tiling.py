@@ -52,11 +52,6 @@ class Tiling:
         shape = self.blocks, self.rows * self.heads, self.tile, like.shape[-1]
         return jnp.broadcast_to(jnp.zeros_like(like[0, 0, 0, 0]), shape)
 
-    def pad(self, x: Array) -> Array:
-        """Padding follows the last token, so no token sees it. Positions repeat, to keep tiles skippable."""
-        padding = (0, 0), (0, -self.shape[1] % self.tile), (0, 0), (0, 0)
-        return jnp.pad(x, padding, mode="edge" if jnp.issubdtype(x.dtype, jnp.integer) else "constant")
-
     def unpad(self, x: Array) -> Array:
         return x[:, : self.shape[1]]
 

@@ -1,11 +1,15 @@
-"""A batched triangular solve made of matrix products.
+"""Batched lower-triangular solves: the library's, and one made of matrix products.
 
 `solve_triangular` calls LAPACK on a CPU, whose threads fight XLA's inside a loop and halve the
-sweep's speed. This is block substitution, which is as stable; a power series would not be.
+sweep's speed. `solve_lower` is block substitution, which is as stable; a power series would not be.
 """
+
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jax.scipy.linalg import solve_triangular
 
 from cubit_jax.ops.common import dot
 from cubit_jax.ops.partition import on_cpu
@@ -16,6 +20,21 @@ _BLOCKS = 4
 
 def _product(a: Array, b: Array, transpose: bool = False) -> Array:
     return dot("...ji,...jk->...ik" if transpose else "...ij,...jk->...ik", a, b)
+
+
+def library_solve(m: Array, rhs: Array) -> Array:
+    """`solve_triangular`, but on a CPU for one matrix at a time, even under a caller's `vmap`.
+
+    There a batched solve blocks one of XLA's threads until others have done its work. Enough at once block them all.
+    """
+    if not on_cpu():
+        return solve_triangular(m, rhs, lower=True)
+
+    def each(trans: str, _: object, rhs: Array) -> Array:
+        one = sequential_vmap(partial(solve_triangular, lower=True, trans=trans))
+        return jnp.vectorize(one, signature="(n,n),(n,d)->(n,d)")(m, rhs)
+
+    return lax.custom_linear_solve(partial(_product, m), rhs, partial(each, "N"), partial(each, "T"))
 
 
 def _substitute(m: Array) -> Array:

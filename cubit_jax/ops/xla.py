@@ -13,27 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from cubit_jax.ops.common import Kind, causal, dot, system, wide
+from cubit_jax.ops.common import SAVED, Kind, Operands, causal, dot, pad_time, system, wide
 from cubit_jax.ops.exponential import exp
 from cubit_jax.ops.tiling import Tiling, first_block
 from cubit_jax.ops.triangular import solve_lower
 
-SAVED = "cubit_sweep"
-"""The `checkpoint_name` of a sweep's results. A remat policy that keeps it does not sweep again."""
-
 _nn = partial(dot, "hij,hjk->hik")
 _nt = partial(dot, "hij,hkj->hik")
 _tn = partial(dot, "hji,hjk->hik")
-
-
-class Operands(NamedTuple):
-    """Whole arrays of [batch, time, heads, dim], or one block of each."""
-
-    q: Array
-    k: Array
-    v: Array
-    coef: Array
-    start: Array | None
 
 
 class Result(NamedTuple):
@@ -156,7 +143,8 @@ def _add(sums: Array, block: Array, term: Array) -> Array:
 
 def _sweep(sweep: Callable[..., Any], kind: Kind, x: Operands, *more: Any) -> Any:
     tiling = Tiling.choose(*x.q.shape[:3])
-    return jax.tree.map(tiling.unpad, sweep(kind, tiling, *jax.tree.map(tiling.pad, (x, *more))))
+    padded = jax.tree.map(partial(pad_time, unit=tiling.tile), (x, *more))
+    return jax.tree.map(tiling.unpad, sweep(kind, tiling, *padded))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -10,9 +10,9 @@ from cubit_jax.config import Config
 from cubit_jax.data import corpus_tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel
+from cubit_jax.ops.devices import DATASHEETS
 from cubit_jax.ops.loss import CHUNK
 from cubit_jax.presets import nearest
-from cubit_jax.train.hardware import DEVICES
 from cubit_jax.train.mesh import imagined_mesh
 from cubit_jax.train.step import Trainer
 
@@ -55,11 +55,11 @@ def _kept_per_token(model: LanguageModel, length: int, **changes: Any) -> int:
 
 
 def plan(config: Config, devices: int, kind: str, utilisation: float) -> Plan:
-    if kind not in DEVICES:
-        raise UserError(f"unknown device {kind}; {nearest(kind, DEVICES)}")
+    if kind not in DATASHEETS:
+        raise UserError(f"unknown device {kind}; {nearest(kind, DATASHEETS)}")
     if not 0 < utilisation <= 1:
         raise UserError(f"the utilisation is a fraction of the peak, such as 0.35, not {utilisation}")
-    device, tpu = DEVICES[kind], kind.startswith("tpu")
+    device, tpu = DATASHEETS[kind], kind.startswith("tpu")
     mesh = imagined_mesh(
         config, devices, 1 if tpu else math.ceil(devices / 8), "tpu" if tpu else "cuda", device.reported
     )

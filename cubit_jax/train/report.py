@@ -8,10 +8,11 @@ import jax
 from etils import epath
 from jax import Array
 
+from cubit_jax.ops import choice
 from cubit_jax.progress import progress
 from cubit_jax.train.cluster import is_leader, say
-from cubit_jax.train.hardware import peak_flops
 from cubit_jax.train.metrics import Metrics
+from cubit_jax.train.peak import peak_flops
 from cubit_jax.train.step import Trainer
 
 
@@ -34,6 +35,8 @@ class Report:
             f"{trainer.mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}, "
             f"{self._tokens:,} tokens a step in {trainer.micro_batches} micro-batch(es){epochs} of {config.data.path}"
         )
+        if advice := choice.advice(config.model.implementation, trainer.cases[0], trainer.mesh.abstract_mesh):
+            say(advice)
         self._log = self._stack.enter_context(closing(Metrics(folder, step)))
         self._show = self._stack.enter_context(progress("step", config.train.steps, step, quiet=0))
 

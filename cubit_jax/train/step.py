@@ -16,6 +16,8 @@ from cubit_jax import ops
 from cubit_jax.config import Config
 from cubit_jax.errors import UserError
 from cubit_jax.model.language_model import LanguageModel, Params
+from cubit_jax.ops import choice
+from cubit_jax.ops.backends import Case
 from cubit_jax.ops.partition import on_cpu
 from cubit_jax.train.mesh import AXES, AnyMesh, place, row_sharding, row_shards, safe_tokens
 from cubit_jax.train.optimizer import optimizer, schedule
@@ -40,15 +42,6 @@ def micro_batches(config: Config, mesh: AnyMesh) -> int:
     return config.train.accumulation or fewest
 
 
-def _implementation(config: Config) -> str:
-    model = config.model
-    heads: dict[str, Any] = {"dim": model.head_dim, "length": config.data.seq_len, "packed": model.mask_documents}
-    try:
-        return ops.resolve_implementation(model.implementation, dtype=compute_dtype(config), **heads)
-    except ValueError as error:
-        raise UserError(f"model.implementation: {error}") from None
-
-
 class Trainer:
     """The programs for one config on one mesh, which need not have real devices."""
 
@@ -58,9 +51,14 @@ class Trainer:
         with self._tracing():
             self.model = LanguageModel.abstract(config.model, compute_dtype(config))
             self.micro_batches = micro_batches(config, mesh)
-            self.implementation = _implementation(config)
             # On a CPU, LLVM's higher levels take half as long again to compile, and the step runs no faster.
             self._jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1} if on_cpu() else None)
+        heads = self.model.dtype.name, config.model.head_dim, config.data.seq_len, config.model.mask_documents
+        self.cases = [Case(kind, *heads) for kind in self.model.blocks.mixer.kinds]
+        try:
+            self.implementation = choice.describe(config.model.implementation, self.cases, mesh.abstract_mesh)
+        except ValueError as error:
+            raise UserError(f"model.implementation: {error}") from None
         self.shapes: State = place(jax.eval_shape(self._start, self.model.params()), mesh)
         self.shardings: State = jax.tree.map(lambda x: x.sharding, self.shapes)
         self.per_device = NamedSharding(mesh, P(AXES))

@@ -1,0 +1,1 @@
+"""`cubit check`: tests and times every implementation on this machine."""

@@ -1,0 +1,50 @@
+"""The kernel for NVIDIA GPUs from Ampere on: cuDNN's fused attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+
+from cubit_jax.ops import private
+from cubit_jax.ops.flash.kernel import Corner, Gradients, Kernel, Mask, Triangle
+
+_MASKED = -(2.0**41)  # JAX's own choice: cuDNN subtracts larger negative numbers wrongly.
+
+
+def _call(mask: Mask, **arrays: Array) -> list[Array]:
+    if isinstance(mask, Corner):
+        return private.cudnn("PADDING", q_seqlen=mask.rows, kv_seqlen=mask.columns, **arrays)
+    if isinstance(mask, Triangle):
+        q = arrays["query"]
+        bias = None if mask.plain else jnp.where(mask.dense(q.shape[1]), 0, _MASKED).astype(q.dtype)
+        return private.cudnn("CAUSAL", bias=bias, **arrays)
+    return private.cudnn("NO_MASK", **arrays)
+
+
+def _traceable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The bare call has no rule for `vmap`, and before jax 0.11 forgets the axes that it varies along."""
+
+    def call(q: Array, *args: Any) -> Any:
+        varying = jax.typeof(q).manual_axis_type.varying
+        results = sequential_vmap(function)(q, *args)
+        return tuple(lax.pcast(x, tuple(varying - jax.typeof(x).manual_axis_type.varying), to="varying") for x in results)
+
+    return jax.jit(call)
+
+
+def _forward(q: Array, k: Array, v: Array, mask: Mask) -> tuple[Array, Array]:
+    out, lse = _call(mask, query=q, key=k, value=v)
+    return out, lse.swapaxes(1, 2)[..., None]
+
+
+def _backward(q: Array, k: Array, v: Array, mask: Mask, out: Array, lse: Array, dout: Array) -> Gradients:
+    statistics = lse[..., 0].swapaxes(1, 2)
+    dq, dk, dv = _call(mask, query=q, key=k, value=v, activation=statistics, fwd_output=out, grad_output=dout)
+    return dq, dk, dv
+
+
+# Documents go in as a dense bias, which at this length is 2 kB a token.
+KERNEL = Kernel(_traceable(_forward), _traceable(_backward), longest_triangle=1024)
