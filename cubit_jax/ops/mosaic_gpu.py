@@ -1,4 +1,4 @@
-"""The fused back end for Hopper GPUs: padding, and the gradient rule around its kernels. See docs/kernels.md."""
+"""The fused back end for Hopper GPUs: padding, and the gradient rule around its kernels. See docs/hopper.md."""
 
 from functools import partial
 from typing import Any

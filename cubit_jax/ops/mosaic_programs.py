@@ -1,6 +1,6 @@
-"""How the Hopper kernels' programs are launched, what each sees, and how one waits for another.
+"""How the Hopper kernels' programs are launched, and how each streams the blocks that it sees.
 
-A program owns one block of 64 tokens of one head. docs/kernels.md says why none can race or deadlock.
+A program owns one block of 64 tokens of one head. docs/hopper.md says why none can race or deadlock.
 """
 
 import math
@@ -17,6 +17,7 @@ from jax.custom_batching import sequential_vmap
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cubit_jax.ops.mosaic_sync import Flags, claim_ticket
 from cubit_jax.ops.mosaic_tiles import TILE, Buffer, Ref, left_of, load, product, row_numbers, transpose
 from cubit_jax.ops.partition import on_cpu
 
@@ -52,22 +53,6 @@ class View:
 
         cut = (block + 1) * TILE > self.least if self.transposed else block * TILE < self.most
         return lax.cond(cut | (distance == 0), mask, lambda scores: scores, product((own, transpose(others))))
-
-
-class Flags:
-    """One flag a block, raised when its results are in global memory. The interpreter runs in order, without."""
-
-    def __init__(self, flags: Ref | None) -> None:
-        self.flags = flags
-
-    def publish(self, block: Array) -> None:
-        plgpu.wait_smem_to_gmem(0)
-        if self.flags is not None:
-            plgpu.semaphore_signal(self.flags.at[block], memory_scope="gpu")
-
-    def wait(self, block: Array) -> None:
-        if self.flags is not None:
-            plgpu.semaphore_wait(self.flags.at[block], decrement=False, memory_scope="gpu")
 
 
 def awaited(distance: Array) -> Array:
@@ -155,14 +140,14 @@ def launch(
 
     def kernel(*arrays: Ref, **buffers: Any) -> None:
         tiles = _GROUP["chained" if chained else "parallel"] * TILE // dim
-        pair, turn = place(lax.axis_index("program"), pairs, blocks, tiles)
+        # A GPU may start programs in any order. By ticket, a program waits only for those that have started.
+        index = claim_ticket(pairs * blocks) if chained and not on_cpu() else lax.axis_index("program")
+        pair, turn = place(index, pairs, blocks, tiles)
         row, head = lax.div(pair, jnp.int32(heads)), lax.rem(pair, jnp.int32(heads))
         parts = [x.at[row, :, head] if x.ndim == 4 else x.at[row, head] for x in arrays]
         refs = SimpleNamespace(**absent | dict(zip((*inputs, *outputs), parts, strict=True)) | buffers, flags=None)
         if chained:
-            refs.flags = Flags(
-                None if on_cpu() else pl.get_global(plgpu.SemaphoreType.REGULAR((pairs, blocks))).at[pair]
-            )
+            refs.flags = Flags(pairs, blocks, pair)
         body(refs, blocks - 1 - turn if reverse else turn)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cubit_jax.ops.mosaic_sync import wait_for_copy
 from cubit_jax.ops.partition import on_cpu
 
 TILE = 64
@@ -28,7 +29,7 @@ class Buffer(NamedTuple):
         plgpu.copy_gmem_to_smem(tile(source, block, self.slots.shape[1]), self.slots.at[slot], self.landed.at[slot])
 
     def wait(self, slot: Array | int = 0) -> Ref:
-        plgpu.barrier_wait(self.landed.at[slot])
+        wait_for_copy(self.landed, slot)
         return self.slots.at[slot]
 
     def squares(self) -> list[Ref]:
