@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from cubit_jax.ops.common import Kind, wide
+from cubit_jax.ops.common import SAVED, Kind, wide
 from cubit_jax.ops.mosaic_kernels import Problem, forward, key_gradients, query_gradients
 from cubit_jax.ops.mosaic_tiles import TILE
-from cubit_jax.ops.xla import SAVED
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -44,15 +43,20 @@ def _mix_backward(kind: Kind, residuals: Any, g: Array) -> tuple[Any]:
 _mix.defvjp(_mix_forward, _mix_backward)
 
 
+def _bounds(start: Array | None, batch: int, length: int, padding: int) -> tuple[Array, Array]:
+    """Where each token's document starts and ends, as [batch, time]. Each token of padding is a document of its own."""
+    time = jnp.broadcast_to(jnp.arange(length + padding, dtype=jnp.int32), (batch, length + padding))
+    if start is None:
+        return jnp.where(time < length, 0, time), jnp.maximum(length, time + 1)
+    start = jnp.concatenate([start[:, :, 0, 0].astype(jnp.int32), time[:, length:]], axis=1)
+    last = jnp.roll(start == time, -1, axis=1)
+    return start, lax.cummin(jnp.where(last, time + 1, length + padding), axis=1, reverse=True)
+
+
 def mix(kind: Kind, q: Array, k: Array, v: Array, coef: Array, start: Array | None) -> Array:
-    """`dense.mix` for bfloat16 heads of 64 or 128."""
-    length = v.shape[1]
-    time = jnp.arange(length + -length % TILE, dtype=jnp.int32)
-    start = jnp.zeros_like(coef, jnp.int32) if start is None else start.astype(jnp.int32)
-    padding = (0, 0), (0, time.size - length), (0, 0), (0, 0)
-    q, k, v, coef, start = (jnp.pad(a, padding) for a in (q, k, v, coef, start))
-    coef, start = (a[..., 0].swapaxes(1, 2) for a in (coef, start))
-    start = jnp.where(time < length, start, time)  # Each token of padding is a document of its own.
-    last = jnp.roll(start == time, -1, axis=2)
-    end = lax.cummin(jnp.where(last, time + 1, time.size), axis=2, reverse=True)
-    return _mix(kind, Problem(q, k, v, coef, start, end))[:, :length]
+    """`dense.mix` for bfloat16 heads of 64 or 128. All heads must have the same `start`."""
+    batch, length = v.shape[:2]
+    padding = -length % TILE
+    q, k, v, coef = (jnp.pad(a, ((0, 0), (0, padding), (0, 0), (0, 0))) for a in (q, k, v, coef))
+    problem = Problem(q, k, v, coef[..., 0].swapaxes(1, 2), *_bounds(start, batch, length, padding))
+    return _mix(kind, problem)[:, :length]

@@ -38,7 +38,10 @@ _LOWEST = -1e30  # Below any score, but finite: a row may see nothing of a tile.
 
 
 class Problem(NamedTuple):
-    """What every launch reads. `q`, `k` and `v` are [batch, time, heads, dim], the rest [batch, heads, time]."""
+    """What every launch reads.
+
+    `q`, `k` and `v` are [batch, time, heads, dim], `coef` is [batch, heads, time], and the rest are [batch, time].
+    """
 
     q: Array
     k: Array

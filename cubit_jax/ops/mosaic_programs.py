@@ -125,13 +125,20 @@ def place(index: Any, pairs: int, blocks: int, tiles: int) -> tuple[Any, Any]:
     return first + lax.rem(index, heads), lax.div(index, heads)
 
 
+def _part(x: Ref, row: Array, head: Array) -> Ref:
+    """A program's part of [batch, time, heads, dim], [batch, heads, time] or [batch, time]."""
+    if x.ndim == 4:
+        return x.at[row, :, head]
+    return x.at[row, head] if x.ndim == 3 else x.at[row]
+
+
 def launch(
     name: str, body: Callable[..., None], inputs: dict, outputs: dict, scratch: dict, *, reverse: bool, chained: bool
 ) -> dict[str, Array]:
     """Run `body(refs, block)` for every block of every batch row and head, starting them in order or in `reverse`.
 
-    `refs` has every name of the three dicts, None for a value of None, and `flags` if `chained`. An array of
-    [batch, time, heads, dim] or [batch, heads, time] is cut down to the program's head.
+    `refs` has every name of the three dicts, None for a value of None, and `flags` if `chained`. Each array is cut
+    down to the program's row and head.
     """
     absent = dict.fromkeys((*inputs, *outputs, *scratch))
     inputs, outputs, scratch = ({k: x for k, x in d.items() if x is not None} for d in (inputs, outputs, scratch))
@@ -144,7 +151,7 @@ def launch(
         index = claim_ticket(pairs * blocks) if chained and not on_cpu() else lax.axis_index("program")
         pair, turn = place(index, pairs, blocks, tiles)
         row, head = lax.div(pair, jnp.int32(heads)), lax.rem(pair, jnp.int32(heads))
-        parts = [x.at[row, :, head] if x.ndim == 4 else x.at[row, head] for x in arrays]
+        parts = [_part(x, row, head) for x in arrays]
         refs = SimpleNamespace(**absent | dict(zip((*inputs, *outputs), parts, strict=True)) | buffers, flags=None)
         if chained:
             refs.flags = Flags(pairs, blocks, pair)
@@ -167,7 +174,8 @@ def launch(
     arrays = lax.optimization_barrier(tuple(inputs.values()))
     # Pallas's own `vmap` would let the instances share their flags.
     results = lax.optimization_barrier(_interpret(call, *arrays) if on_cpu() else sequential_vmap(call())(*arrays))
-    varying = jax.typeof(inputs["bounds"]).manual_axis_type.varying  # Under `shard_map`, a launch forgets these.
+    # Under `shard_map`, a launch forgets which axes its inputs vary along.
+    varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in inputs.values()))
     return {
         name: lax.pcast(x, tuple(varying - jax.typeof(x).manual_axis_type.varying), to="varying")
         for name, x in zip(outputs, results, strict=True)

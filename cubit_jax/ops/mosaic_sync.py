@@ -80,7 +80,9 @@ class Flags:
     """One flag for each block of one (row, head) `pair`, raised when the block's results are in global memory."""
 
     def __init__(self, pairs: int, blocks: int, pair: Array) -> None:
-        self.flags = None if on_cpu() else pl.get_global(plgpu.SemaphoreType.REGULAR((pairs, blocks))).at[pair]
+        self.flags: Ref = None
+        if not on_cpu():
+            self.flags = pl.get_global(plgpu.SemaphoreType.REGULAR((pairs, blocks))).at[pair]
 
     def publish(self, block: Array) -> None:
         plgpu.wait_smem_to_gmem(0)

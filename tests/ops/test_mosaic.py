@@ -1,6 +1,9 @@
 """The Hopper kernels: interpreted on a CPU, and lowered for CUDA. `cubit check` runs them at full size."""
 
+import itertools
+import operator
 import re
+from collections import defaultdict
 from functools import partial
 from types import SimpleNamespace
 
@@ -25,6 +28,8 @@ from tests.ops.test_mixers import (
     slow,
     with_gradients,
 )
+
+H100 = "NVIDIA H100 80GB HBM3"
 
 
 def heads(kind, length, dim=64, batch=1, heads=1, dtype="bfloat16"):
@@ -180,13 +185,56 @@ def test_a_program_reads_only_blocks_that_a_flag_vouches_for(monkeypatch):
     for name, event, own, block in events:
         known = vouched.setdefault((name, own), {own})
         if event == "wait":
-            assert (name, block) in done  # Programs ran in the order that a GPU starts them.
+            assert (name, block) in done  # Programs ran in the order of their tickets.
             known |= vouched[name, block]
         elif event == "done":
             done.add((name, block))
         assert block in known
     assert len(done) == 2 * 19
     assert max(abs(own - block) for _, _, own, block in events) == 14
+
+
+@needs_mosaic
+@on_cpu
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "dim"), [("krr", 64), ("krr", 128), ("delta", 128), ("attention", 128)])
+def test_every_copy_is_waited_for_exactly_once(kind, dim, monkeypatch):
+    """A wait without a copy would trap on a GPU. The blocks see from none to four others."""
+    from cubit_jax.ops import mosaic_kernels, mosaic_programs, mosaic_tiles
+
+    histories = defaultdict(list)
+
+    def watch(buffer, name, own):
+        def record(event, slot):
+            def append(own, slot):
+                histories[name, int(own), int(slot)].append(event)
+
+            jax.debug.callback(append, own, slot, ordered=True)
+
+        class Watched(mosaic_tiles.Buffer):
+            def fetch(self, source, block, slot=0):
+                record("fetch", slot)
+                super().fetch(source, block, slot)
+
+            def wait(self, slot=0):
+                record("wait", slot)
+                return super().wait(slot)
+
+        return Watched(*buffer)
+
+    def spy(name, body, inputs, outputs, scratch, **options):
+        def watched(r, own):
+            for buffer in scratch:
+                setattr(r, buffer, watch(getattr(r, buffer), (name, buffer), own))
+            body(r, own)
+
+        return mosaic_programs.launch(name, watched, inputs, outputs, scratch, **options)
+
+    monkeypatch.setattr(mosaic_kernels, "launch", spy)
+    with_gradients(partial(OPS[kind], implementation="mosaic_gpu"), heads(kind, 320, dim=dim))
+    assert len({(kernel, own) for (kernel, _), own, _ in histories}) == 3 * 5
+    for history in histories.values():
+        assert history == ["fetch", "wait"] * (len(history) // 2)
 
 
 @needs_mosaic
@@ -211,11 +259,22 @@ def test_under_shard_map(mode):
 @pytest.mark.parametrize(
     ("kind", "dim"), [("krr", 128), ("attention", 64), slow("krr", 64), slow("delta", 64), slow("delta", 128)]
 )
-def test_lowers_for_cuda_and_remat_keeps_the_sweep(kind, dim):
+def test_lowers_for_cuda_with_tickets_and_bounded_waits(kind, dim, monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    for unbounded in ("barrier_wait", "semaphore_wait"):
+        monkeypatch.delattr(plgpu, unbounded)
     op = partial(OPS[kind], segment_ids=documents(2000), implementation="mosaic_gpu")
     op = jax.checkpoint(op, policy=jax.checkpoint_policies.save_only_these_names(ops.SAVED))
-    text = lowered(op, heads(kind, 2000, dim=dim, batch=2, heads=24), "cuda", "NVIDIA H100", devices=2)
-    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 3
+    text = lowered(op, heads(kind, 2000, dim=dim, batch=2, heads=24), "cuda", H100, devices=2)
+    launches = re.findall(r"custom_call @mosaic_gpu.*", text)
+    assert len(launches) == 3  # Remat keeps the forward sweep's results.
+    for launch in launches:
+        chained = kind != "attention" and f"{kind}_queries" not in launch
+        assert ("atom.relaxed.gpu.global.add" in launch) == chained
+        assert ("fence.proxy.async.global" in launch) == chained
+        assert launch.count("@expired trap") == 1 + chained  # The bytecode holds each distinct string once.
+        assert "uses_xla_collective_metadata = false" in launch
 
 
 @needs_mosaic
@@ -224,7 +283,7 @@ def test_lowers_for_cuda_under_vmap_and_a_callers_shard_map():
     solve = jax.vmap(partial(ops.krr_solve, scale=1.0, ridge=0.01, implementation="mosaic_gpu"))
     x = jax.ShapeDtypeStruct((4, 2, 1024, 2, 64), "bfloat16")
     mapped = jax.shard_map(solve, in_specs=P("data"), out_specs=P("data"))
-    assert "mosaic_gpu" in lowered(mapped, (x, x), "cuda", "NVIDIA H100", devices=2)
+    assert "mosaic_gpu" in lowered(mapped, (x, x), "cuda", H100, devices=2)
 
 
 @needs_mosaic
@@ -234,6 +293,71 @@ def test_each_block_has_one_program_and_starts_after_those_it_waits_for():
     for pairs, blocks, tiles in np.random.default_rng(0).integers(1, (40, 20, 200), (8, 3)).tolist():
         pair, turn = (np.asarray(x) for x in place(np.arange(pairs * blocks, dtype=np.int32), pairs, blocks, tiles))
         assert all(turn[pair == n].tolist() == list(range(blocks)) for n in range(pairs))
+
+
+def finishes(places, resident, rng):
+    """Whether a GPU with room for `resident` programs gets through `places`, the (pair, turn) of each as it starts."""
+    waiting, running, done = list(places), [], set()
+    while waiting or running:
+        while waiting and len(running) < resident:
+            running.append(waiting.pop(0))
+        ready = [(pair, turn) for pair, turn in running if all((pair, n) in done for n in range(turn))]
+        if not ready:
+            return False
+        finished = ready[rng.integers(len(ready))]
+        running.remove(finished)
+        done.add(finished)
+    return True
+
+
+@needs_mosaic
+@pytest.mark.parametrize("resident", [1, 2, 7])
+def test_tickets_make_progress_where_indices_would_deadlock(resident):
+    """Tickets count up in whatever order programs start. Their indices could come in any order."""
+    from cubit_jax.ops.mosaic_programs import place
+
+    rng, pairs, blocks = np.random.default_rng(0), 5, 12
+    by_ticket = list(map(tuple, np.stack(place(np.arange(pairs * blocks, dtype=np.int32), pairs, blocks, 24), 1)))
+    by_index = [by_ticket[index] for index in rng.permutation(pairs * blocks)]
+    assert all(finishes(by_ticket, resident, rng) for _ in range(10))
+    assert not finishes(by_index, resident, rng)
+
+
+def run_wait(times, succeeds_at=None):
+    """Emulate a wait's PTX, with one attempt at each of `times`. Returns how it ended, and after how many seconds."""
+    from cubit_jax.ops.mosaic_sync import _until
+
+    lines = [line.strip(" ;").replace(",", "").split() for line in _until("attempt;").splitlines()]
+    operations = {"mov.u32": int, "add.u32": operator.add, "setp.ne.u32": operator.ne, "setp.ge.u32": operator.ge}
+    times, registers, counter = iter(times), {}, 0
+    while lines[counter] != ["DONE:"]:
+        code, *operands = lines[counter]
+        counter += 1
+        if code.startswith("@"):
+            if not registers[code[1:]]:
+                continue
+            code, *operands = operands
+        if code == "attempt":
+            now = next(times)
+            registers["done"] = succeeds_at is not None and now >= succeeds_at
+            registers["%globaltimer_hi"] = int((1.8e9 + now) * 1e9) >> 32
+        elif code == "trap":
+            return "trap", now
+        elif code == "bra":
+            counter = lines.index([operands[0] + ":"])
+        elif code not in ("{", ".reg", "AGAIN:"):
+            registers[operands[0]] = operations[code](*(int(registers.get(x, x)) for x in operands[1:]))
+    return "done", now
+
+
+@needs_mosaic
+def test_a_wait_traps_after_half_a_minute_but_outlasts_a_pause():
+    for first in np.linspace(0, 4.3, 12):
+        end, time = run_wait(itertools.count(first, 0.05))
+        assert end == "trap"
+        assert 30 <= time - first <= 35
+    assert run_wait(itertools.count(), succeeds_at=29) == ("done", 29)
+    assert run_wait([0, 3600, 3601, 7200, 7201], succeeds_at=7201) == ("done", 7201)
 
 
 @needs_mosaic
