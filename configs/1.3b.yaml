@@ -1,4 +1,4 @@
 # Size and rate are from the DAPE repository, where they are not an experiment's.
 base: 350m
-model: {width: 2048, remat: keep_sweeps}
+model: {width: 2048}
 optimizer: {learning_rate: 2e-4}

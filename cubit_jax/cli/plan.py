@@ -20,17 +20,19 @@ def register(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     from cubit_jax.config import load_config
     from cubit_jax.train.plan import plan
+    from cubit_jax.train.strategy import Strategy
 
     p = plan(load_config(args.config, args.overrides), args.devices, args.device, args.utilisation)
     mesh = ", ".join(f"{axis} {size}" for axis, size in p.mesh.items())
-    verdict = (
-        "fits" if p.memory < 0.75 * p.capacity else "is over the 75% that JAX takes by default; see docs/scaling.md"
-    )
+    strategy = Strategy(p.remat, p.micro_batches, p.unroll, p.gather_once)
+    verdict = f"{'fits in' if p.memory < p.available else 'is over'} the {p.available / 1e9:.0f} that JAX takes"
     text = f"""Computed
   parameters       {p.parameters:,}
   FLOPs per token  {p.flops_per_token:.3e}, forward and backward, with nothing recomputed
   tokens           {p.tokens:,}
-  mesh             {mesh}; {p.micro_batches} micro-batch(es) a step
+  mesh             {mesh}
+  implementation   {p.implementation}
+  a step           {strategy}
   state            {p.state / 1e9:.2f} GB a device: weights and optimizer
   gradients        {p.gradients / 1e9:.2f} GB
   activations      {p.activations / 1e9:.2f} GB

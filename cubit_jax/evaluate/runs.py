@@ -22,7 +22,7 @@ WATCHING = (
     *("data.path", "data.tokenizer", "data.validation_tokens"),
 )
 # These change how fast it goes. An unset vocabulary is filled in when it starts.
-RUNNING = ("mesh.", "model.remat", "model.implementation", "train.accumulation", "model.vocab_size")
+RUNNING = ("mesh.", "model.remat", "model.unroll", "model.implementation", "train.accumulation", "model.vocab_size")
 _RESULT = re.compile(r"(perplexity|tasks)-.*\.json")
 
 

@@ -31,7 +31,8 @@ class ModelConfig:
     lrr_range: float = 1.5
     ridge: float = 1e-10
     reference: Literal["separate", "key"] = "separate"
-    remat: Literal["none", "keep_products", "keep_sweeps", "full"] = "keep_products"
+    remat: Literal["auto", "none", "keep_products", "keep_sweeps", "full"] = "auto"
+    unroll: bool | None = None
     implementation: Implementation = "auto"
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
@@ -14,17 +15,18 @@ from cubit_jax.model.config import ModelConfig
 from cubit_jax.model.context import Context
 from cubit_jax.model.layers import INITIAL_SCALE, Mlp, norm
 from cubit_jax.model.mixers import MIXERS, Tokens
-from cubit_jax.ops.common import dot
+from cubit_jax.ops.common import IN_PLACE_OF_PRODUCT, dot
 from cubit_jax.ops.partition import per_shard, shard_tokens
 
 Ids = Int[Array, "batch time"]
 Params = dict[str, Any]
 
 _policies = jax.checkpoint_policies
-_SWEEPS = _policies.save_only_these_names(ops.SAVED)
 _POLICIES = {
-    "keep_products": _policies.save_from_both_policies(_policies.dots_with_no_batch_dims_saveable, _SWEEPS),
-    "keep_sweeps": _SWEEPS,
+    "keep_products": _policies.save_from_both_policies(
+        _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(ops.SAVED, IN_PLACE_OF_PRODUCT)
+    ),
+    "keep_sweeps": _policies.save_only_these_names(ops.SAVED),
     "full": None,
 }
 
@@ -37,6 +39,7 @@ class Block(nnx.Module):
 
     def __call__(self, x: Tokens, segment_ids: Ids | None = None, *, context: Context | None = None) -> Tokens:
         x = shard_tokens(x + self.mixer(self.mixer_norm(x), segment_ids, context=context))
+        x = checkpoint_name(x, IN_PLACE_OF_PRODUCT)
         return shard_tokens(x + self.mlp(self.mlp_norm(x)))
 
 
@@ -84,9 +87,11 @@ class LanguageModel(nnx.Module):
             context = Context(self.config, jnp.arange(x.shape[1]), segment_ids)
             return block(x, context=context), jax.lax.stop_gradient(context.largest)
 
-        if self.config.remat != "none":
-            layer = jax.checkpoint(layer, policy=_POLICIES[self.config.remat], prevent_cse=False)
-        x, largest = jax.lax.scan(layer, self.embed(tokens), self.blocks)
+        remat, unroll = self.config.remat, bool(self.config.unroll)
+        if remat != "none":  # A trainer replaces "auto" with what suits the device's memory.
+            policy = _POLICIES["keep_products" if remat == "auto" else remat]
+            layer = jax.checkpoint(layer, policy=policy, prevent_cse=unroll)
+        x, largest = jax.lax.scan(layer, self.embed(tokens), self.blocks, unroll=unroll)
         return self.norm(x), largest.max()
 
     def params(self) -> Params:

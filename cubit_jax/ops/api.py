@@ -5,11 +5,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
 from cubit_jax.ops import backends
 from cubit_jax.ops.choice import Implementation, choose
-from cubit_jax.ops.common import Kind, Operands, wide
+from cubit_jax.ops.common import IN_PLACE_OF_PRODUCT, Kind, Operands, rounded, wide
 from cubit_jax.ops.partition import mesh_of
 
 Heads = Float[Array, "batch time heads dim"]
@@ -22,7 +23,24 @@ _jit = partial(jax.jit, static_argnames="implementation")
 def kernel_keys(r: Heads, scale: Array | float) -> Heads:
     """scale r / |r|: the keys that Cubit's kernel scores r against."""
     squares = jnp.square(wide(r)).sum(-1, keepdims=True)
-    return (r * (jnp.reshape(scale, (-1, 1)) * lax.rsqrt(jnp.maximum(squares, _SMALLEST_NORM**2)))).astype(r.dtype)
+    inverse_norm = lax.rsqrt(jnp.maximum(squares, _SMALLEST_NORM**2))
+    keys = r * (jnp.reshape(scale, (-1, 1)) * inverse_norm)
+    if r.dtype == jnp.bfloat16:
+        keys += _keep_length(*lax.stop_gradient((keys, r * inverse_norm)))
+    return keys.astype(r.dtype)
+
+
+def _keep_length(keys: Array, direction: Array) -> Array:
+    """What to add to `keys` so that rounding them to bfloat16 hardly changes their length.
+
+    A query that weighs a key heavily points the same way, so its score is off by |r| times the error in that length.
+    Nearly all of the error is in the large channels. The small ones, which round finely, make up for it.
+    """
+    small = jnp.square(direction) < 0.5 / keys.shape[-1]
+    rounding = rounded(keys, jnp.bfloat16) - keys
+    error = jnp.where(small, 0, rounding * direction).sum(-1, keepdims=True)
+    weight = jnp.where(small, jnp.square(direction), 0).sum(-1, keepdims=True)
+    return jnp.where(small, -direction * error / (weight + 1e-3), 0)
 
 
 @_jit
@@ -55,7 +73,7 @@ def delta_solve(
     _check(q=q, k=k, v=v)
     if beta.shape != q.shape[:3]:
         raise ValueError(f"beta must be [batch, time, heads] = {q.shape[:3]}, not {beta.shape}")
-    return _mix("delta", wide(q) * q.shape[-1] ** -0.5, k, v, beta[..., None], segment_ids, implementation)
+    return _mix("delta", _scaled(q, v), k, v, beta[..., None], segment_ids, implementation)
 
 
 @_jit
@@ -67,7 +85,11 @@ def attention(
     if q.ndim == 4 and q.shape[2] % k.shape[2] == 0:
         k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     _check(q=q, k=k)
-    return _mix("attention", wide(q) * q.shape[-1] ** -0.5, k, v, jnp.zeros(()), segment_ids, implementation)
+    return _mix("attention", _scaled(q, v), k, v, jnp.zeros(()), segment_ids, implementation)
+
+
+def _scaled(q: Array, v: Array) -> Array:
+    return checkpoint_name((wide(q) * q.shape[-1] ** -0.5).astype(v.dtype), IN_PLACE_OF_PRODUCT)
 
 
 def _check(**arrays: Array) -> None:

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 # With P the masked row softmax of q k^T, and `coef` one number a row, a back end's `mix` returns
 #   attention   P v
@@ -14,10 +15,19 @@ Kind = Literal["attention", "krr", "delta"]
 SAVED = "cubit_sweep"
 """The `checkpoint_name` of a back end's results. A remat policy that keeps it does not mix again."""
 
+IN_PLACE_OF_PRODUCT = "cubit_product"
+"""The name of a value that is made from a matmul's result, and is no larger. Remat can keep it instead."""
+
 
 def wide(x: Array) -> Array:
     """`x` in at least float32."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def rounded(x: Array, dtype: DTypeLike) -> Array:
+    """`x` with only the precision of `dtype`. XLA is free to drop a conversion there and back."""
+    info = jnp.finfo(dtype)
+    return lax.reduce_precision(x, exponent_bits=info.nexp, mantissa_bits=info.nmant)
 
 
 def dot(spec: str, a: Array, b: Array) -> Array:

@@ -10,20 +10,20 @@ class Datasheet(NamedTuple):
     reported: str  # Part of the `device_kind` that JAX gives.
     flops: float  # Dense bfloat16, a second.
     memory: float  # Bytes.
-    capability: float = 0  # CUDA's compute capability.
 
 
 DATASHEETS = {
-    "a100": Datasheet("A100", 312e12, 80e9, 8.0),
-    "h100-pcie": Datasheet("H100 PCIe", 756e12, 80e9, 9.0),
-    "h100": Datasheet("H100 80GB", 989e12, 80e9, 9.0),
-    "h200": Datasheet("H200", 989e12, 141e9, 9.0),
-    "b200": Datasheet("B200", 2250e12, 180e9, 10.0),
+    "a100": Datasheet("A100", 312e12, 80e9),
+    "h100-pcie": Datasheet("H100 PCIe", 756e12, 80e9),
+    "h100": Datasheet("H100 80GB", 989e12, 80e9),
+    "h200": Datasheet("H200", 989e12, 141e9),
+    "b200": Datasheet("B200", 2250e12, 180e9),
     "tpu-v4": Datasheet("TPU v4", 275e12, 32e9),
     "tpu-v5e": Datasheet("TPU v5 lite", 197e12, 16e9),
     "tpu-v5p": Datasheet("TPU v5", 459e12, 95e9),
     "tpu-v6e": Datasheet("TPU v6", 918e12, 32e9),
 }
+_CAPABILITIES = {"A100": 8.0, "H100": 9.0, "H200": 9.0, "B200": 10.0}  # For GPUs that are not here to ask.
 
 
 class Target(NamedTuple):
@@ -44,7 +44,7 @@ class Target(NamedTuple):
         """An NVIDIA GPU's compute capability. It is 0 for any other device."""
         if self.platform == "gpu" and self.local and "cuda" in self.local.client.platform_version.lower():
             return float(self.local.compute_capability)
-        return self.datasheet.capability if self.datasheet else 0
+        return next((capability for name, capability in _CAPABILITIES.items() if name in self.kind), 0)
 
 
 def target(mesh: AbstractMesh | None = None) -> Target:

@@ -77,6 +77,7 @@ def per_shard(
 def shard_tokens(x: Array) -> Array:
     """Pin [batch, time, ...] activations to the training mesh, so that weights move and they do not."""
     mesh = jax.sharding.get_abstract_mesh()
-    if not {*BATCH_AXES, *HEAD_AXES} <= set(mesh.auto_axes):
+    if not mesh.auto_axes or not {*BATCH_AXES, *HEAD_AXES} <= {*mesh.auto_axes, *mesh.manual_axes}:
         return x
-    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(BATCH_AXES, "context")))
+    batch, time = (tuple(axis for axis in axes if axis in mesh.auto_axes) for axes in (BATCH_AXES, ["context"]))
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(batch or None, time or None)))

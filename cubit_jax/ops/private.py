@@ -1,4 +1,4 @@
-"""Every call of JAX's private functions. tests/ops/test_flash.py fails if their signatures change.
+"""The calls of JAX's private functions, but for Mosaic's. tests/ops/test_flash.py fails if their signatures change.
 
 JAX's public attention neither returns a float32 log-sum-exp nor takes one.
 """

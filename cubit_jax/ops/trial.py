@@ -12,10 +12,11 @@ from jax.sharding import Mesh
 
 from cubit_jax.ops import backends
 from cubit_jax.ops.backends import Case
-from cubit_jax.ops.common import Kind, Operands
+from cubit_jax.ops.common import Kind, Operands, wide
+from cubit_jax.ops.devices import target
 
 TOLERANCE = {"bfloat16": 2e-2, "float32": 1e-3, "float64": 1e-3}  # Of a norm-wise error. The reference is float32.
-QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 Results = dict[str, Array]
 
 
@@ -43,7 +44,7 @@ def sample(case: Case, batch: int, heads: int, seed: int = 0) -> tuple[Operands,
 
 def results(name: str, kind: Kind, x: Operands, cotangent: Array) -> Results:
     """Back end `name`'s values, and every gradient."""
-    out, pull = jax.vjp(lambda *arrays: backends.mix(name, kind, Operands(*arrays[:4], x.start)), *x[:4])
+    out, pull = jax.vjp(lambda q, k, v, coef: backends.mix(name, kind, Operands(q, k, v, coef, x.start)), *x[:4])
     dq, dk, dv, dcoef = pull(cotangent)
     return {"values": out, "dq": dq, "dk": dk, "dv": dv} | ({} if kind == "attention" else {"dcoef": dcoef})
 
@@ -54,14 +55,21 @@ def reference(name: str, kind: Kind, x: Operands, cotangent: Array) -> Results:
     return results(name, kind, x._replace(q=q, k=k, v=v), cotangent)
 
 
+@jax.jit
+def _errors(got: Results, want: Results) -> Results:
+    return jax.tree.map(lambda a, b: jnp.linalg.norm(wide(a) - b) / jnp.linalg.norm(wide(b)), got, want)
+
+
 def worst_error(got: Results, want: Results) -> tuple[float, str]:
     """The largest norm-wise relative error, and whose it is. What is not finite has an infinite error."""
-    errors = []
-    for name in want:
-        a, b = np.asarray(got[name], np.float32), np.asarray(want[name], np.float32)
-        error = np.linalg.norm(a - b) / np.linalg.norm(b)
-        errors.append((float(error) if np.isfinite(error) else np.inf, name))
-    return max(errors)
+    errors = jax.device_get(_errors(got, want))
+    return max((float(error) if np.isfinite(error) else np.inf, name) for name, error in errors.items())
+
+
+def compiled(function: Any, name: str, kind: Kind, *arrays: Any) -> jax.stages.Compiled:
+    """`results` or `reference`, without the tuning that takes most of a GPU's time to compile."""
+    options = _QUICK_COMPILE if target().platform == "gpu" else None
+    return jax.jit(partial(function, name, kind), compiler_options=options).lower(*arrays).compile()
 
 
 def fault(name: str, case: Case, device: Any) -> str | None:
@@ -69,18 +77,17 @@ def fault(name: str, case: Case, device: Any) -> str | None:
 
     It tries a short case with the same heads and every sort of kernel call that `case` makes.
     """
-    return _fault(name, replace(case, length=512 if case.length <= 1024 else 1280), device)
+    return _fault(name, replace(case, length=512 if case.length <= 2048 else 2304), device)
 
 
 @cache
 def _fault(name: str, case: Case, device: Any) -> str | None:
-    jit = partial(jax.jit, static_argnums=(0, 1), compiler_options=QUICK_COMPILE if device.platform == "gpu" else None)
     arrays = sample(case, batch=2, heads=2)
     with jax.set_mesh(Mesh([device], ("trial",))):
-        want = jit(reference)("dense", case.kind, *arrays)
+        want = compiled(reference, "dense", case.kind, *arrays)(*arrays)
         try:
-            error, whose = worst_error(jit(results)(name, case.kind, *arrays), want)
+            error, whose = worst_error(compiled(results, name, case.kind, *arrays)(*arrays), want)
         except Exception as exception:  # Kernels fail in many ways: in tracing, in compiling and on the device.
             first_line = str(exception).strip().partition("\n")[0]
             return f"it raised {type(exception).__name__}: {first_line:.300}"
-    return f"its {whose} differ from float32's by {error:.1%}" if error > TOLERANCE[case.dtype] else None
+    return f"it is {error:.1%} from float32, in {whose}" if error > TOLERANCE[case.dtype] else None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
@@ -49,30 +50,31 @@ def key(device: Any) -> dict[str, str]:
     """The device's kind, the versions of what drives it, and a digest of the source of `ops`."""
     found = {"device": device.device_kind, "runtime": " ".join(device.client.platform_version.split())}
     for name in _PACKAGES:
-        found |= {name: package.version for package in metadata.distributions(name=name)}
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
     if "cuda" in found["runtime"].lower():
         found |= {name: str(version) for name, version in private.cuda_versions().items()}
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return found | {"kernels": hashlib.sha256(source).hexdigest()[:16]}
 
 
-def _path(device: Any) -> Path:
-    digest = hashlib.sha256(json.dumps([_VERSION, key(device)]).encode()).hexdigest()
+def _path(key: dict[str, str]) -> Path:
+    digest = hashlib.sha256(json.dumps([_VERSION, key], sort_keys=True).encode()).hexdigest()
     return cache_folder() / "verdicts" / f"{digest[:32]}.json"
 
 
-def save(device: Any, verdict: Verdict) -> Path:
-    path = _path(device)
+def save(key: dict[str, str], verdict: Verdict) -> Path:
+    path = _path(key)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path, path.with_suffix(f".{uuid4().hex}")) as file:
-        file.write(json.dumps({"version": _VERSION, "key": key(device), **asdict(verdict)}, indent=2).encode())
+        file.write(json.dumps({"version": _VERSION, "key": key, **asdict(verdict)}, indent=2).encode())
     return path
 
 
 def load(device: Any) -> Verdict | None:
     """None if there is none. One that cannot be read proves nothing, and counts as none."""
     try:
-        stored = json.loads(_path(device).read_bytes())
+        stored = json.loads(_path(key(device)).read_bytes())
         timings = [Timing(Case(**timing["case"]), dict(timing["seconds"])) for timing in stored["timings"]]
         return Verdict(dict(stored["outcomes"]), timings)
     except (OSError, ValueError, LookupError, TypeError):

@@ -45,7 +45,7 @@ def write(folder: epath.Path, params: Params, config: Config, tokenizer: Tokeniz
     """Of the config, only what a reader needs: it names no path, and nothing of the training hardware."""
     content = safetensors.save({_name(path): np.ascontiguousarray(x) for path, x in jax.tree.leaves_with_path(params)})
     wanted = {"model": True, "data": {"seq_len", "text_field"}, "train": {"dtype"}}
-    sections = config.model_dump(mode="json", include=wanted, exclude={"model": {"remat", "implementation"}})  # type: ignore[arg-type]
+    sections = config.model_dump(mode="json", include=wanted, exclude={"model": {"remat", "unroll", "implementation"}})  # type: ignore[arg-type]
     facts = {"step": step, "sha256": hashlib.sha256(content).hexdigest(), "tokenizer": tokenizer.fingerprint}
     folder.mkdir(parents=True, exist_ok=True)
     # First, so that an interrupted export is known as ours, and as incomplete.

@@ -67,7 +67,7 @@ def _run(
     config, saving, state = trainer.config.train, trainer.config.checkpoint, begin.state
     validation = {name: stream for name, stream in begin.run.validation().items() if len(stream) > 1}
     beat("compiling")
-    advance, batch, saved_at = trainer.lower().compile(), next(feed), time.monotonic()
+    advance, batch, saved_at = trainer.compile(), next(feed), time.monotonic()
     signals.catch()  # Until now there was nothing to save.
     report.resume_clock()
     with ExitStack() as profiling:

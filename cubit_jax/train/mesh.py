@@ -7,7 +7,6 @@ tensor   splits heads and the MLP's width.
 """
 
 import math
-from dataclasses import fields
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from cubit_jax.config import Config
 from cubit_jax.errors import UserError
-from cubit_jax.ops.partition import BATCH_AXES, on_cpu
+from cubit_jax.ops.partition import BATCH_AXES
 
 AXES = ("data", "fsdp", "context", "tensor")
 Shape = tuple[int, int, int, int]
@@ -57,11 +56,6 @@ def _size(mesh: AnyMesh, axes: Any) -> int:
 
 def row_sharding(mesh: AnyMesh) -> NamedSharding:
     return NamedSharding(mesh, P(BATCH_AXES))
-
-
-def safe_tokens() -> int:
-    """How many tokens one device takes at a time, unless told otherwise."""
-    return 4096 if on_cpu() else 32_768
 
 
 def row_shards(mesh: AnyMesh) -> int:
@@ -128,6 +122,5 @@ def make_mesh(config: Config, devices: Any = None) -> Mesh:
 
 def imagined_mesh(config: Config, devices: int, islands: int, platform: str, kind: str) -> AbstractMesh:
     """A mesh of devices that are not here, to trace and lower for."""
-    description: Any = (kind, 1, platform)[: len(fields(AbstractDevice))]  # Older JAX has no platform.
     shape = mesh_shape(config, devices, islands)
-    return AbstractMesh(shape, AXES, (AxisType.Auto,) * len(AXES), abstract_device=AbstractDevice(*description))
+    return AbstractMesh(shape, AXES, (AxisType.Auto,) * len(AXES), abstract_device=AbstractDevice(kind, 1, platform))

@@ -33,7 +33,7 @@ class Report:
             f"{config.model.mixer}: {model.parameter_count():,} parameters, {model.dtype.name}, "
             f"implementation {trainer.implementation}\n"
             f"{trainer.mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}, "
-            f"{self._tokens:,} tokens a step in {trainer.micro_batches} micro-batch(es){epochs} of {config.data.path}"
+            f"{self._tokens:,} tokens a step{epochs} of {config.data.path}\n{trainer.strategy}"
         )
         if advice := choice.advice(config.model.implementation, trainer.cases[0], trainer.mesh.abstract_mesh):
             say(advice)

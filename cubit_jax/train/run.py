@@ -20,7 +20,7 @@ from cubit_jax.train.files import is_run, resolve, write_whole
 VERSION = 1
 _OURS = ("config.yaml", "metrics.jsonl", "checkpoints", "tokenizer.json", "validation.npz")
 _FIXED = ("model.", "train.seed", "data.seq_len", "data.batch_size", "data.stream")
-_FREE = ("model.remat", "model.implementation")
+_FREE = ("model.remat", "model.unroll", "model.implementation")
 
 
 @dataclass(frozen=True)

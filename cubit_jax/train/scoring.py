@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 from cubit_jax import ops
 from cubit_jax.model import LanguageModel
-from cubit_jax.train.mesh import row_sharding, row_shards, safe_tokens
+from cubit_jax.ops.partition import on_cpu
+from cubit_jax.train.mesh import row_sharding, row_shards
 
 
 @partial(jax.jit, static_argnames=("eot", "last"))
@@ -34,7 +35,8 @@ def score(
     batch_size: int | None = None,
 ) -> Iterator[np.ndarray]:
     """Losses of the `last` targets of the window at each of `starts`, a batch at a time. Padding scores 0."""
-    wanted = min(batch_size or row_shards(mesh) * max(safe_tokens() // length, 1), len(starts))
+    tokens_a_device = 4096 if on_cpu() else 32_768
+    wanted = min(batch_size or row_shards(mesh) * max(tokens_a_device // length, 1), len(starts))
     rows = row_shards(mesh) * math.ceil(wanted / row_shards(mesh))
     for first in range(0, len(starts), rows):
         part = starts[first : first + rows]

@@ -1,5 +1,6 @@
 """The training state, and the one compiled program that advances it."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,9 +19,14 @@ from cubit_jax.errors import UserError
 from cubit_jax.model.language_model import LanguageModel, Params
 from cubit_jax.ops import choice
 from cubit_jax.ops.backends import Case
+from cubit_jax.ops.devices import target
 from cubit_jax.ops.partition import on_cpu
-from cubit_jax.train.mesh import AXES, AnyMesh, place, row_sharding, row_shards, safe_tokens
+from cubit_jax.train import accumulate, memory, strategy
+from cubit_jax.train.cluster import say
+from cubit_jax.train.mesh import AXES, AnyMesh, place, row_sharding
 from cubit_jax.train.optimizer import optimizer, schedule
+
+_O1 = 19  # XLA's level that overlaps collectives with compute. jax 0.10 takes it only as a number.
 
 
 class State(NamedTuple):
@@ -34,12 +40,12 @@ def compute_dtype(config: Config) -> str:
     return config.train.dtype if config.train.dtype != "auto" else "float32" if on_cpu() else "bfloat16"
 
 
-def micro_batches(config: Config, mesh: AnyMesh) -> int:
-    """`train.accumulation`, or the fewest micro-batches that keep a device to a safe number of tokens."""
-    rows = config.data.batch_size // row_shards(mesh)
-    tokens, most = rows * config.data.seq_len // mesh.shape["context"], safe_tokens()
-    fewest = next((n for n in range(1, rows) if rows % n == 0 and tokens <= n * most), rows)
-    return config.train.accumulation or fewest
+def compiler_options(platform: str) -> dict[str, Any]:
+    if platform == "cpu":  # LLVM's higher levels take half as long again to compile, and the step runs no faster.
+        return {"xla_backend_optimization_level": 1}
+    if platform == "gpu" and jax.config.values["jax_optimization_level"] == "UNKNOWN":
+        return {"optimization_level": _O1}
+    return {}
 
 
 class Trainer:
@@ -50,9 +56,7 @@ class Trainer:
         self.optimizer, self.rate = optimizer(config.optimizer), schedule(config.optimizer, config.train.steps)
         with self._tracing():
             self.model = LanguageModel.abstract(config.model, compute_dtype(config))
-            self.micro_batches = micro_batches(config, mesh)
-            # On a CPU, LLVM's higher levels take half as long again to compile, and the step runs no faster.
-            self._jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1} if on_cpu() else None)
+        self._jit = partial(jax.jit, compiler_options=compiler_options(target(mesh.abstract_mesh).platform))
         heads = self.model.dtype.name, config.model.head_dim, config.data.seq_len, config.model.mask_documents
         self.cases = [Case(kind, *heads) for kind in self.model.blocks.mixer.kinds]
         try:
@@ -62,6 +66,7 @@ class Trainer:
         self.shapes: State = place(jax.eval_shape(self._start, self.model.params()), mesh)
         self.shardings: State = jax.tree.map(lambda x: x.sharding, self.shapes)
         self.per_device = NamedSharding(mesh, P(AXES))
+        self.strategy = strategy.choose(config, self.model, self.shapes, mesh)
 
     def _tracing(self) -> Any:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
@@ -81,27 +86,16 @@ class Trainer:
 
     def loss(self, params: Params, tokens: Array) -> tuple[Array, Array]:
         """These rows' share of the whole batch's mean loss, and the largest |U|."""
-        model, inputs = self.model.with_params(params), tokens[:, :-1]
+        tuned = replace(self.config.model, remat=self.strategy.remat, unroll=self.strategy.unroll)
+        model, inputs = LanguageModel.abstract(tuned, self.model.dtype).with_params(params), tokens[:, :-1]
         hidden, largest = model.hidden(inputs, model.segments(inputs, self.eot))
         total = ops.cross_entropy(hidden, model.table, tokens[:, 1:])
         return total / (self.config.data.batch_size * self.config.data.seq_len), largest
 
     def gradients(self, params: Params, tokens: Array) -> tuple[Array, Array, Params]:
         """The loss, the largest |U| and the gradients, over all micro-batches."""
-
-        def one(tokens: Array) -> tuple[Array, Array, Params]:
-            (loss, largest), grads = jax.value_and_grad(self.loss, has_aux=True)(params, tokens)
-            return loss, largest, jax.lax.with_sharding_constraint(grads, self.shardings.params)
-
-        def add(total: Params, tokens: Array) -> tuple[Params, Array]:
-            loss, largest, grads = one(tokens)
-            return optax.tree.add(total, grads), jnp.stack([loss, largest])
-
-        if self.micro_batches == 1:
-            return one(tokens)
-        parts = tokens.reshape(-1, self.micro_batches, tokens.shape[1]).swapaxes(0, 1)  # No row changes device.
-        grads, each = jax.lax.scan(add, optax.tree.zeros_like(params), parts)
-        return each[:, 0].sum(), each[:, 1].max(), grads
+        specs = jax.tree.map(lambda sharding: sharding.spec, self.shardings.params)
+        return accumulate.gradients(self.loss, params, tokens, specs, self.strategy, self.model.dtype)
 
     def _step(self, state: State, tokens: Array, requests: Array) -> tuple[State, dict[str, Array], Array]:
         loss, largest, grads = self.gradients(state.params, tokens)
@@ -124,7 +118,21 @@ class Trainer:
         data, everywhere = self.config.data, NamedSharding(self.mesh, P())
         tokens = jax.ShapeDtypeStruct((data.batch_size, data.seq_len + 1), "int32", sharding=row_sharding(self.mesh))
         requests = jax.ShapeDtypeStruct((self.mesh.size, 2), "int32", sharding=self.per_device)
-        step = self._jit(self._step, donate_argnums=0, out_shardings=(self.shardings, everywhere, everywhere))
+        function = partial(self._step)  # A new one, or JAX would reuse the trace of an earlier strategy.
+        step = self._jit(function, donate_argnums=0, out_shardings=(self.shardings, everywhere, everywhere))
         with self._tracing():
             traced = step.trace(self.shapes, tokens, requests)
             return traced.lower(lowering_platforms=(platform,) if platform else None)
+
+    def compile(self) -> jax.stages.Compiled:
+        """The step, ready to run. If XLA needs more memory than there is, a leaner strategy is tried."""
+        while True:
+            compiled = self.lower().compile()
+            if target(self.mesh.abstract_mesh).platform == "cpu":
+                return compiled
+            used = memory.used_by(compiled, self.mesh)
+            leaner = strategy.corrected(self.config, self.model, self.shapes, self.mesh, self.strategy, used)
+            if leaner == self.strategy:
+                return compiled
+            say(f"That step needs {used / 1e9:.1f} GB a device, which is too much. Compiling for {leaner}")
+            self.strategy = leaner

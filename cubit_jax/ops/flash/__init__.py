@@ -26,7 +26,8 @@ def _backward(kernel: Kernel, kind: Kind, block: int, saved: Any, cotangent: Arr
     x, results = saved
     if kind != "attention":
         return (solve.backward(kernel, kind, x, results, cotangent),)
-    dq, dk, dv = attention.backward(kernel, x.q, x.k, x.v, x.start, Softmax(*results, cotangent))
+    out, lse = results
+    dq, dk, dv = attention.backward(kernel, x.q, x.k, x.v, x.start, Softmax(out, lse, cotangent))
     return (x._replace(q=dq, k=dk, v=dv, coef=None, start=None),)
 
 

@@ -30,7 +30,9 @@ def _traceable(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(q: Array, *args: Any) -> Any:
         varying = jax.typeof(q).manual_axis_type.varying
         results = sequential_vmap(function)(q, *args)
-        return tuple(lax.pcast(x, tuple(varying - jax.typeof(x).manual_axis_type.varying), to="varying") for x in results)
+        return tuple(
+            lax.pcast(x, tuple(varying - jax.typeof(x).manual_axis_type.varying), to="varying") for x in results
+        )
 
     return jax.jit(call)
 
@@ -46,5 +48,5 @@ def _backward(q: Array, k: Array, v: Array, mask: Mask, out: Array, lse: Array, 
     return dq, dk, dv
 
 
-# Documents go in as a dense bias, which at this length is 2 kB a token.
-KERNEL = Kernel(_traceable(_forward), _traceable(_backward), longest_triangle=1024)
+# Documents go in as a dense bias, which at this length is 4 kB a token.
+KERNEL = Kernel(_traceable(_forward), _traceable(_backward), longest_triangle=2048)

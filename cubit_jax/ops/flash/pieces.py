@@ -60,8 +60,9 @@ class Triangles(NamedTuple):
         return unfold(out, q.shape[1]), unfold(lse, q.shape[1])
 
     def backward(self, q: Array, k: Array, v: Array, rows: Softmax) -> Gradients:
-        operands, rows = jax.tree.map(lambda x: fold(x, self.size), ((q, k, v), rows))
-        dq, dk, dv = (unfold(x, q.shape[1]) for x in self.kernel.backward(*operands, self.mask, *rows))
+        length = q.shape[1]
+        q, k, v, rows = jax.tree.map(lambda x: fold(x, self.size), (q, k, v, rows))
+        dq, dk, dv = (unfold(x, length) for x in self.kernel.backward(q, k, v, self.mask, *rows))
         return dq, dk, dv
 
 

@@ -49,7 +49,7 @@ def _forward(q: Array, k: Array, v: Array, mask: Mask) -> tuple[Array, Array]:
 
 @jax.jit
 def _backward(q: Array, k: Array, v: Array, mask: Mask, out: Array, lse: Array, dout: Array) -> Gradients:
-    each_row = jax.vmap(partial(private.splash_backward, _kernel(q, k, mask)))
+    each_row: Any = jax.vmap(partial(private.splash_backward, _kernel(q, k, mask)))
     return _swap(*each_row(*_swap(q, k, v), _ids(q, k, mask), *_swap(out, lse[..., 0], dout)))
 
 
