@@ -21,10 +21,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 
-from cubit_jax.data import DataConfig, load_tokenizer, open_corpus
-from cubit_jax.data.config import Source
+from cubit_jax.data.config import DataConfig, Source
+from cubit_jax.data.corpus import open_corpus
 from cubit_jax.data.prepare import prepare
 from cubit_jax.data.sources import bundles, documents, source_files, split_files, zstd
+from cubit_jax.data.tokenizer import load_tokenizer
 
 SEQ_LEN, BATCH = 1024, 256
 

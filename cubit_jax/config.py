@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
-from cubit_jax.data import DataConfig
+from cubit_jax.data.config import DataConfig
 from cubit_jax.errors import UserError
 from cubit_jax.model import ModelConfig
 from cubit_jax.presets import dotted, nearest, read_config

@@ -26,3 +26,29 @@ def shared():
     if not path.is_dir():
         pytest.skip("../shared is absent")
     return path
+
+
+@pytest.fixture
+def h100(monkeypatch, tmp_path):
+    from cubit_jax.ops import choice, trial
+    from tests.pretend import pretend_h100
+
+    def forget():
+        jax.clear_caches()
+        choice._first_sound.cache_clear()
+        trial._fault.cache_clear()
+
+    monkeypatch.setenv("CUBIT_CACHE", str(tmp_path / "cache"))
+    pretend_h100(monkeypatch.setattr)
+    forget()
+    yield forget
+    forget()
+
+
+@pytest.fixture
+def cudnn_without_devices(monkeypatch):
+    """JAX lowers cuDNN's calls only for a mesh that has devices, though it makes no use of them."""
+    from jax._src import dispatch
+    from jax._src.cudnn import fused_attention_stablehlo  # noqa: F401
+
+    monkeypatch.setattr(dispatch, "prim_requires_devices_during_lowering", set())

@@ -9,7 +9,7 @@ from os import PathLike
 
 import numpy as np
 
-from cubit_jax.data import read_tokens
+from cubit_jax.data.corpus import read_tokens
 from cubit_jax.errors import UserError
 from cubit_jax.evaluate.results import keep
 from cubit_jax.progress import progress

@@ -12,8 +12,8 @@ from jax import Array, lax
 from cubit_jax.model.config import ModelConfig
 from cubit_jax.model.context import Context
 from cubit_jax.model.language_model import Block, LanguageModel
-from cubit_jax.ops.api import kernel_keys
 from cubit_jax.ops.common import dot, wide
+from cubit_jax.ops.keys import kernel_keys
 
 # One layer's "keys", "coefficients" and, if its mixer solves, "solve_keys": each [batch, heads, time, dim].
 Cache = dict[str, Array]

@@ -10,37 +10,14 @@ from jaxtyping import Float, Int
 
 from cubit_jax.ops import backends
 from cubit_jax.ops.choice import Implementation, choose
-from cubit_jax.ops.common import IN_PLACE_OF_PRODUCT, Kind, Operands, rounded, wide
+from cubit_jax.ops.common import IN_PLACE_OF_PRODUCT, Kind, Operands, wide
+from cubit_jax.ops.keys import kernel_keys
 from cubit_jax.ops.partition import mesh_of
 
 Heads = Float[Array, "batch time heads dim"]
 Segments = Int[Array, "batch time"] | None
 
-_SMALLEST_NORM = 1e-6
 _jit = partial(jax.jit, static_argnames="implementation")
-
-
-def kernel_keys(r: Heads, scale: Array | float) -> Heads:
-    """scale r / |r|: the keys that Cubit's kernel scores r against."""
-    squares = jnp.square(wide(r)).sum(-1, keepdims=True)
-    inverse_norm = lax.rsqrt(jnp.maximum(squares, _SMALLEST_NORM**2))
-    keys = r * (jnp.reshape(scale, (-1, 1)) * inverse_norm)
-    if r.dtype == jnp.bfloat16:
-        keys += _keep_length(*lax.stop_gradient((keys, r * inverse_norm)))
-    return keys.astype(r.dtype)
-
-
-def _keep_length(keys: Array, direction: Array) -> Array:
-    """What to add to `keys` so that rounding them to bfloat16 hardly changes their length.
-
-    A query that weighs a key heavily points the same way, so its score is off by |r| times the error in that length.
-    Nearly all of the error is in the large channels. The small ones, which round finely, make up for it.
-    """
-    small = jnp.square(direction) < 0.5 / keys.shape[-1]
-    rounding = rounded(keys, jnp.bfloat16) - keys
-    error = jnp.where(small, 0, rounding * direction).sum(-1, keepdims=True)
-    weight = jnp.where(small, jnp.square(direction), 0).sum(-1, keepdims=True)
-    return jnp.where(small, -direction * error / (weight + 1e-3), 0)
 
 
 @_jit

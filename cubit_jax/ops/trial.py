@@ -1,6 +1,5 @@
 """Compares a back end's values and gradients with float32, on a real device."""
 
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from cubit_jax.ops.backends import Case
 from cubit_jax.ops.common import Kind, Operands, wide
 from cubit_jax.ops.devices import target
 
-TOLERANCE = {"bfloat16": 2e-2, "float32": 1e-3, "float64": 1e-3}  # Of a norm-wise error. The reference is float32.
+TOLERANCE = {"bfloat16": 2e-2, "float32": 1e-3}  # Of a norm-wise error, against float32 on the same device.
 _QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 Results = dict[str, Array]
 
@@ -77,7 +76,8 @@ def fault(name: str, case: Case, device: Any) -> str | None:
 
     It tries a short case with the same heads and every sort of kernel call that `case` makes.
     """
-    return _fault(name, replace(case, length=512 if case.length <= 2048 else 2304), device)
+    dtype = "bfloat16" if case.dtype == "bfloat16" else "float32"
+    return _fault(name, Case(case.kind, dtype, case.dim, 512 if case.length <= 2048 else 2304, case.packed), device)
 
 
 @cache

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from cubit_jax.config import Config, validate
-from cubit_jax.data import Tokenizer, load_tokenizer
+from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model.language_model import Params
 from cubit_jax.train.files import write_whole

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from cubit_jax.config import Config
-from cubit_jax.data import Corpus
+from cubit_jax.data.corpus import Corpus
 from cubit_jax.train.cluster import gather
 from cubit_jax.train.mesh import AXES, local_rows, row_sharding
 

@@ -11,7 +11,7 @@ from huggingface_hub import errors, hf_hub_download
 from safetensors import SafetensorError, safe_open
 
 from cubit_jax.config import validate
-from cubit_jax.data import Tokenizer, load_tokenizer
+from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model.llama import llama_config, llama_params
 from cubit_jax.train import checkpoint

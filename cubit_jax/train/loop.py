@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from cubit_jax.config import Config
-from cubit_jax.data import open_corpus
+from cubit_jax.data.corpus import open_corpus
 from cubit_jax.errors import UserError
 from cubit_jax.train import cluster
 from cubit_jax.train.checkpoint import Saver

@@ -34,6 +34,11 @@ class Memory:
         return self.state + self.gradients + self.activations + self.workspace
 
 
+def is_limited(mesh: AnyMesh) -> bool:
+    """Whether a step is fitted to the devices' memory. A CPU's is shared with the rest of the machine."""
+    return target(mesh.abstract_mesh).platform != "cpu"
+
+
 def available(mesh: AnyMesh) -> float:
     """The bytes that JAX may allocate on each device. Every host of a job finds the same number."""
     device = target(mesh.abstract_mesh)

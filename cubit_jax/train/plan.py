@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from cubit_jax.config import Config
-from cubit_jax.data import corpus_tokenizer
+from cubit_jax.data.corpus import corpus_tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.ops.devices import DATASHEETS
 from cubit_jax.presets import nearest

@@ -11,7 +11,7 @@ import yaml
 from etils import epath
 
 from cubit_jax.config import Config, validate
-from cubit_jax.data import Tokenizer, load_tokenizer
+from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel
 from cubit_jax.presets import read_yaml

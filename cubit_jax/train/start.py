@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from cubit_jax.data import Corpus
+from cubit_jax.data.corpus import Corpus
 from cubit_jax.errors import UserError
 from cubit_jax.model.language_model import Params
 from cubit_jax.train import checkpoint, weights

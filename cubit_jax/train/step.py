@@ -128,7 +128,7 @@ class Trainer:
         """The step, ready to run. If XLA needs more memory than there is, a leaner strategy is tried."""
         while True:
             compiled = self.lower().compile()
-            if target(self.mesh.abstract_mesh).platform == "cpu":
+            if not memory.is_limited(self.mesh):
                 return compiled
             used = memory.used_by(compiled, self.mesh)
             leaner = strategy.corrected(self.config, self.model, self.shapes, self.mesh, self.strategy, used)

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from cubit_jax.config import Config, MeshConfig
-from cubit_jax.data import Tokenizer
+from cubit_jax.data.tokenizer import Tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel
 from cubit_jax.train import checkpoint, exports

@@ -12,8 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 
-from cubit_jax.data import DataConfig, load_tokenizer, open_corpus, read_tokens
+from cubit_jax.data.config import DataConfig
+from cubit_jax.data.corpus import open_corpus, read_tokens
 from cubit_jax.data.sources import zstd
+from cubit_jax.data.tokenizer import load_tokenizer
 
 
 def texts(count, seed=0, words=30):

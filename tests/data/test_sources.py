@@ -6,8 +6,10 @@ import pytest
 import yaml
 
 from cubit_jax.cli import main
-from cubit_jax.data import DataConfig, load_tokenizer, read_tokens
+from cubit_jax.data.config import DataConfig
+from cubit_jax.data.corpus import read_tokens
 from cubit_jax.data.sources import zstd
+from cubit_jax.data.tokenizer import load_tokenizer
 from cubit_jax.errors import UserError
 from cubit_jax.paths import shipped
 

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 from cubit_jax.cli import main
-from cubit_jax.data import DataConfig, load_tokenizer, read_tokens
+from cubit_jax.data.config import DataConfig
+from cubit_jax.data.corpus import read_tokens
 from cubit_jax.data.store import open_store
+from cubit_jax.data.tokenizer import load_tokenizer
 from cubit_jax.errors import UserError
 
 
@@ -236,7 +238,7 @@ def test_token_files_need_their_header_and_a_large_enough_tokenizer(kit, tmp_pat
 
 
 def test_the_default_corpus_needs_no_download_and_no_jax():
-    script = """import sys; from cubit_jax.data import *
+    script = """import sys; from cubit_jax.data.corpus import *
 corpus = open_corpus(DataConfig())
 assert corpus.tokens > 5e6 and len(corpus.validation()["validation"]) > 2e5
 assert not {"jax", "grain", "pyarrow", "tensorflow_datasets"} & set(sys.modules)"""

@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from cubit_jax.data import load_tokenizer
+from cubit_jax.data.tokenizer import load_tokenizer
 from cubit_jax.errors import UserError
 
 TEXT = "A naïve 核 🙂\n\tspells <|endoftext|> and </s> out.\x00\x7f"

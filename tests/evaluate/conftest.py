@@ -6,7 +6,7 @@ import pytest
 
 from cubit_jax.cli import main
 from cubit_jax.config import validate
-from cubit_jax.data import load_tokenizer
+from cubit_jax.data.tokenizer import load_tokenizer
 from cubit_jax.model import LanguageModel
 from cubit_jax.train import checkpoint, weights
 from cubit_jax.train.files import resolve

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models, pre_tokenizers
 
-from cubit_jax.data import Tokenizer
+from cubit_jax.data.tokenizer import Tokenizer
 from cubit_jax.evaluate import generation
 from cubit_jax.model.sampling import Sampling
 

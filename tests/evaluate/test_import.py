@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 from tokenizers import processors
 
 import cubit_jax
-from cubit_jax.data import load_tokenizer
+from cubit_jax.data.tokenizer import load_tokenizer
 
 CONFIG = {
     "model_type": "llama",

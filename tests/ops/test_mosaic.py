@@ -67,9 +67,8 @@ def back_end(mix, kind, args, segments):
 
 def lowered(function, args, platform, device_kind, devices=1):
     """The text of `function` and its gradient, sharded over a mesh of absent devices."""
-    known = {"platform": platform} if "platform" in AbstractDevice.__annotations__ else {}
     mesh = AbstractMesh(
-        (devices,), ("data",), (AxisType.Auto,), abstract_device=AbstractDevice(device_kind, 1, **known)
+        (devices,), ("data",), (AxisType.Auto,), abstract_device=AbstractDevice(device_kind, 1, platform)
     )
     args = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, P())) for x in args]
     both = jax.value_and_grad(lambda *x: function(*x).astype("float32").sum(), range(len(args)))

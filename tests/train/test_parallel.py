@@ -1,6 +1,7 @@
 """Every layout computes what one device does."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -17,8 +18,9 @@ TOKENS = np.random.default_rng(0).integers(0, 40, (16, 97), dtype=np.int32)
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
-def gradients(config, devices, params=None):
+def gradients(config, devices, params=None, **strategy):
     trainer = Trainer(config.for_vocabulary(41), make_mesh(config, jax.devices("cpu")[:devices]), eot=0)
+    trainer.strategy = replace(trainer.strategy, **strategy)
     params = jax.device_put(params, trainer.shardings.params) if params else trainer.initial_state().params
     with jax.set_mesh(trainer.mesh):
         tokens = jax.device_put(TOKENS, row_sharding(trainer.mesh))
@@ -42,6 +44,8 @@ def one_device(tiny):
         "mesh.data=2 mesh.fsdp=4 train.accumulation=2",
         "mesh.fsdp=2 mesh.tensor=2 mesh.context=2 model.remat=keep_sweeps",
         slow("mesh.data=8"),
+        slow("mesh.data=2 mesh.fsdp=2 mesh.tensor=2 train.accumulation=2 model.implementation=flash"),
+        slow("mesh.fsdp=2 mesh.tensor=2 mesh.context=2 model.implementation=flash model.unroll=true"),
         slow("mesh.data=2 mesh.tensor=4 model.remat=full"),
         slow("mesh.data=2 mesh.context=4 model.remat=none"),
     ],
@@ -51,8 +55,27 @@ def test_layout_gives_one_devices_gradients(tiny, one_device, layout):
     (_, got), program = gradients(tiny(*MODEL.split(), *layout.split()), 8, params)
     assert_close(got, want)
     collectives = re.findall(r" (all-\w+|all-to-all|reduce-scatter|collective-\w+)\(.*op_name=\"(.*?)\"", program)
-    assert collectives and not [name for _, name in collectives if re.search(r"shard_map/.*while", name)]
+    in_the_solve = [name for _, name in collectives if re.search(r"solve\)+/shard_map/.", name)]
+    assert collectives and not in_the_solve
     assert "mesh.context" not in layout or "all-to-all" in dict(collectives)
+
+
+@pytest.mark.parametrize(
+    "layout", ["mesh.data=2 mesh.fsdp=4", slow("mesh.fsdp=2 mesh.tensor=2 mesh.context=2 model.implementation=flash")]
+)
+def test_weights_gathered_once_give_one_devices_gradients(tiny, one_device, layout):
+    params, want = one_device
+    config = tiny(*MODEL.split(), *layout.split(), "train.accumulation=2")
+    (_, got), program = gradients(config, 8, params, gather_once=True)
+    assert_close(got, want)
+    in_loops = re.findall(r" (?:all-\w+|reduce-scatter)\(.*op_name=\".*while", program)
+    assert bool(in_loops) == ("mesh.tensor" in layout)
+
+
+def test_no_micro_batch_crosses_the_data_axis(tiny):
+    _, program = gradients(tiny(*MODEL.split(), "mesh.data=8", "train.accumulation=2"), 8)
+    reductions = re.findall(r" all-reduce\(.*op_name=\"(.*?)\"", program)
+    assert reductions and not [name for name in reductions if "while" in name]
 
 
 def test_a_mesh_that_does_not_fit_is_refused_with_one_that_does(tiny):
@@ -81,11 +104,12 @@ def test_muon_orthogonalises_matrices_and_decay_spares_the_solves_parameters(tin
 
 
 @pytest.mark.parametrize(("platform", "kind"), [("tpu", "TPU v5"), slow("cuda", "NVIDIA H100 80GB HBM3")])
-def test_the_largest_preset_lowers_for_256_devices(platform, kind):
+def test_the_largest_preset_lowers_for_256_devices(platform, kind, cudnn_without_devices):
     config = load_config("1.3b", ["data.seq_len=8192", "mesh.tensor=2", "mesh.context=2"]).for_vocabulary(50257)
     mesh = imagined_mesh(config, 256, 4, platform, kind)
     text = Trainer(config, mesh, eot=0).lower(platform).as_text()
     assert "num_partitions = 256" in text and "bf16" in text
+    assert ("tpu_custom_call" if platform == "tpu" else "__cudnn$fmha") in text
 
 
 def test_embedding_a_few_tokens_leaves_the_table_where_it_is(tiny):
