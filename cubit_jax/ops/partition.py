@@ -58,6 +58,8 @@ def per_shard(
     free = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
     if not (used or mesh.explicit_axes or (kernel and free)):
         return function(*args, *shared)
+    if kernel:  # An unchecked `shard_map` sums gradients over any axis that is left out, even one of size 1.
+        spec = P((*jax.tree.leaves(spec[0]), *sorted(axis for axis in free if mesh.shape[axis] == 1)), *spec[1:])
 
     def local(args: Sequence[Any], shared: Sequence[Array]) -> Array:
         return function(*args, *(jax.lax.pcast(x, used, to="varying") for x in shared))
