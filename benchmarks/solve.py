@@ -89,8 +89,9 @@ def on_gpu(torch: PyTorch) -> None:
         passes, flash = torch("three_pass", shape), torch("flash", shape)
         ratios = f"{passes / time:.1f}", f"{time / flash:.2f}"
         row(name, *ms(time, packed, passes, flash), *ratios, f"{megabytes(program):,.0f}")
-    for name, _, *program in table("Cubit without the kernels", ["xla"], shapes[:2], "xla"):
-        row(name, *ms(timed(*program)))
+    for implementation, some in ("flash", shapes), ("xla", shapes[:2]):
+        for name, _, *program in table("Cubit without the Hopper kernels", [implementation], some, implementation):
+            row(name, *ms(timed(*program)))
     columns = ["cubit-jax", "fla-core", "fla-core / ours"]
     for name, shape, *program in table("DeltaFormer", columns, shapes[:6], "mosaic_gpu", None, True):
         time, theirs = timed(*program), torch("fla_deltaformer", shape)

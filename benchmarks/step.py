@@ -1,4 +1,4 @@
-"""Whole training steps, and on a CPU the loop's overhead and start-up.
+"""Whole training steps on a CPU, the loop's overhead and start-up. `cubit check` times steps on an accelerator.
 
 python benchmarks/step.py [--python PYTHON_WITH_TORCH] [PART ...]
 """
@@ -11,8 +11,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +21,6 @@ from timing import PyTorch, header, row, seconds
 from cubit_jax.train.peak import measured_flops
 
 GPT2 = 50257
-CPU = jax.default_backend() == "cpu"
 
 
 def stepper(layers: int, width: int, heads: int, batch: int, length: int, vocab: int = GPT2, **more: Any) -> Any:
@@ -40,42 +37,37 @@ def stepper(layers: int, width: int, heads: int, batch: int, length: int, vocab:
     tokens *= rng.random(tokens.shape) > 1 / (document or np.inf)
     inputs = jax.device_put((tokens, np.zeros((1, 2), np.int32)), (row_sharding(trainer.mesh), trainer.per_device))
     advance, held = trainer.lower().compile(), []
-    start = trainer.initial_state if CPU else jax.jit(trainer.initial_state).lower().compile()
 
     def step() -> Any:
-        held.append(jax.block_until_ready(advance(held.pop() if held else start(), *inputs))[0])
+        held.append(jax.block_until_ready(advance(held.pop() if held else trainer.initial_state(), *inputs))[0])
         return held[0]
 
     return step, trainer.model
 
 
-def gpu(_: argparse.Namespace) -> None:
-    sizes = {"125M": ((12, 768, 12), 32768), "1.3B": ((24, 2048, 16), 16384)}  # With the tokens in a step.
-    cases = ("125M", 1024, 1024), ("125M", 2048, 1024), ("1.3B", 2048, 1024), ("125M", 8192, None)
-    header("Tokens a second", ["model", "length", "mean document", "Cubit", "attention", "attention / Cubit"])
-    for name, length, document in cases:
-        size, tokens = sizes[name]
-        build = partial(stepper, *size, tokens // length, length, document=document, implementation="mosaic_gpu")
-        with ThreadPoolExecutor() as pool:
-            jobs = [pool.submit(build, mixer=mixer) for mixer in ("cubit", "attention")]
-        rates = [tokens / seconds(jobs.pop(0).result()[0], 0.5) for _ in range(2)]  # Popped, to free the state.
-        row(name, length, document or "unpacked", *(f"{rate:,.0f}" for rate in rates), f"{rates[1] / rates[0]:.2f}")
+def matmul_rate() -> float:
+    return max(measured_flops("float32", size) for size in (1024, 2048, 4096))
 
 
 def pytorch(args: argparse.Namespace) -> None:
-    header("4 layers of width 512 at length 4096, seconds a step", ["cubit-jax", "PyTorch, dense", "ratio"])
-    ours, theirs = (
-        seconds(stepper(4, 512, 8, 1, 4096, 257)[0]),
-        PyTorch(args.python)("dense_step", 4, 512, 8, 4096, 257),
-    )
-    row(f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}")
+    columns = ["mixer", "layers, width, heads", "batch x length", "vocabulary", "cubit-jax", "eager", "compiled"]
+    header("Milliseconds a step, beside PyTorch", [*columns, "faster PyTorch / ours", "share of the matmul rate"])
+    theirs, peak = PyTorch(args.python), matmul_rate()
+    for shape in (2, 128, 2, 8, 256, 257), (4, 256, 4, 8, 512, GPT2), (4, 512, 8, 1, 4096, 257):
+        for mixer in "cubit", "attention":
+            step, model = stepper(*shape, mixer=mixer)
+            times = [seconds(step), *(theirs("step", compiled, mixer, *shape) for compiled in (False, True))]
+            batch, length, vocab = shape[3:]
+            share = batch * length * model.flops_per_token(length) / times[0] / peak
+            case = mixer, ", ".join(map(str, shape[:3])), f"{batch} x {length}", vocab
+            row(*case, *(f"{1e3 * time:,.0f}" for time in times), f"{min(times[1:]) / times[0]:.2f}", f"{share:.0%}")
 
 
 def preset(_: argparse.Namespace) -> None:
     header("125M, 2 sequences of 1024", ["mixer", "seconds a step", "GFLOP/s", "matrix product, GFLOP/s", "share"])
     for mixer in "cubit", "attention":
         step, model = stepper(12, 768, 12, 2, 1024, mixer=mixer, document=10**9)
-        time, peak = seconds(step), max(measured_flops("float32", size) for size in (1024, 2048, 4096))
+        time, peak = seconds(step), matmul_rate()
         rate = 2048 * model.flops_per_token(1024) / time
         row(mixer, f"{time:.2f}", f"{rate / 1e9:.0f}", f"{peak / 1e9:.0f}", f"{rate / peak:.0%}")
 
@@ -124,7 +116,7 @@ def loop(_: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in ([pytorch, preset, checkpoint, loop] if CPU else [gpu])}
+    parts = {part.__name__: part for part in (pytorch, preset, checkpoint, loop)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--python", help="an interpreter that has PyTorch (default: this one)")

@@ -33,36 +33,48 @@ def dense_solve(r: Tensor, b: Tensor, rhs: Tensor, ridge: Any) -> Tensor:
     return solve_triangular(p + ridge * eye, rhs, upper=False)
 
 
-@torch.no_grad()
-def three_passes(r: Tensor, b: Tensor, rhs: Tensor, g: Tensor, size: int) -> list[Tensor]:
+def row_strip(r: Tensor, b: Tensor, lo: int, hi: int) -> Tensor:
+    scores = r[..., lo:hi, :] @ b[..., :hi, :].mT
+    scores[..., lo:].masked_fill_(torch.ones(hi - lo, hi - lo, dtype=torch.bool).triu(1), -torch.inf)
+    return scores
+
+
+class ThreePass(torch.autograd.Function):
     """The fastest public port's method: a solve by row strips, its transpose by column strips, then gradients."""
-    length, ridge = r.shape[-2], RIDGE * torch.eye(size)
-    future = torch.ones(size, size, dtype=torch.bool).triu(1)
-    u, y, dr, db = (torch.zeros_like(r) for _ in range(4))
-    lse, strips = torch.empty_like(r[..., :1]), [(lo, lo + size) for lo in range(0, length, size)]
 
-    def row_strip(lo: int, hi: int) -> Tensor:
-        scores = r[..., lo:hi, :] @ b[..., :hi, :].mT
-        scores[..., lo:].masked_fill_(future, -torch.inf)
-        return scores
+    @staticmethod
+    def forward(ctx: Any, r: Tensor, b: Tensor, rhs: Tensor, size: int) -> Tensor:
+        u, lse = torch.zeros_like(rhs), torch.empty_like(r[..., :1])
+        ctx.ridge, ctx.strips = RIDGE * torch.eye(size), [(lo, lo + size) for lo in range(0, r.shape[-2], size)]
+        for lo, hi in ctx.strips:
+            scores = row_strip(r, b, lo, hi)
+            lse[..., lo:hi, :] = scores.logsumexp(-1, keepdim=True)
+            p = (scores - lse[..., lo:hi, :]).exp()
+            known = p[..., :lo] @ u[..., :lo, :]
+            u[..., lo:hi, :] = solve_triangular(p[..., lo:] + ctx.ridge, rhs[..., lo:hi, :] - known, upper=False)
+        ctx.save_for_backward(r, b, u, lse)
+        return u
 
-    for lo, hi in strips:
-        scores = row_strip(lo, hi)
-        lse[..., lo:hi, :] = scores.logsumexp(-1, keepdim=True)
-        p = (scores - lse[..., lo:hi, :]).exp()
-        known = p[..., :lo] @ u[..., :lo, :]
-        u[..., lo:hi, :] = solve_triangular(p[..., lo:] + ridge, rhs[..., lo:hi, :] - known, upper=False)
-    for lo, hi in reversed(strips):
-        pt = (b[..., lo:hi, :] @ r[..., lo:, :].mT - lse[..., lo:, :].mT).exp()
-        known = pt[..., size:] @ y[..., hi:, :]
-        y[..., lo:hi, :] = solve_triangular(pt[..., :size].triu() + ridge, g[..., lo:hi, :] - known, upper=True)
-    for lo, hi in strips:
-        p = (row_strip(lo, hi) - lse[..., lo:hi, :]).exp()
-        dp = y[..., lo:hi, :] @ u[..., :hi, :].mT
-        ds = p * ((p * dp).sum(-1, keepdim=True) - dp)
-        dr[..., lo:hi, :] = ds @ b[..., :hi, :]
-        db[..., :hi, :] += ds.mT @ r[..., lo:hi, :]
-    return [u, dr, db, y]
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        (r, b, u, lse), size = ctx.saved_tensors, len(ctx.ridge)
+        y, dr, db = (torch.zeros_like(r) for _ in range(3))
+        for lo, hi in reversed(ctx.strips):
+            pt = (b[..., lo:hi, :] @ r[..., lo:, :].mT - lse[..., lo:, :].mT).exp()
+            known = pt[..., size:] @ y[..., hi:, :]
+            y[..., lo:hi, :] = solve_triangular(pt[..., :size].triu() + ctx.ridge, g[..., lo:hi, :] - known, upper=True)
+        for lo, hi in ctx.strips:
+            p = (row_strip(r, b, lo, hi) - lse[..., lo:hi, :]).exp()
+            dp = y[..., lo:hi, :] @ u[..., :hi, :].mT
+            ds = p * ((p * dp).sum(-1, keepdim=True) - dp)
+            dr[..., lo:hi, :] = ds @ b[..., :hi, :]
+            db[..., :hi, :] += ds.mT @ r[..., lo:hi, :]
+        return dr, db, y, None
+
+
+def three_passes(r: Tensor, b: Tensor, rhs: Tensor, g: Tensor, size: int) -> list[Tensor]:
+    u = ThreePass.apply(r, b, rhs, size)
+    return [u, *torch.autograd.grad(u, (r, b, rhs), g)]
 
 
 def three_pass(shape: list[int]) -> float:
@@ -74,7 +86,8 @@ def three_pass(shape: list[int]) -> float:
         assert (got - want).norm() < 1e-2 * want.norm()
     r, rhs, g = operands(shape)
     sizes = [size for size in ((64, 128, 256, 512) if GPU else (64, 128, 256)) if shape[2] % size == 0]
-    return min(timed(partial(three_passes, r, F.normalize(r, dim=-1), rhs, g, size), 1) for size in sizes)
+    b = F.normalize(r, dim=-1).detach().requires_grad_()
+    return min(timed(partial(three_passes, r, b, rhs, g, size), 1) for size in sizes)
 
 
 def flash(shape: list[int]) -> float:
@@ -95,48 +108,69 @@ def fla_deltaformer(shape: list[int]) -> float | None:
     return timed(lambda: torch.autograd.grad(Solve.apply(*inputs, 512, None), inputs, qkv[0]))
 
 
+@torch.compiler.disable  # Its loops unroll into a graph that takes minutes to compile.
+def solve(r: Tensor, b: Tensor, rhs: Tensor) -> Tensor:
+    return ThreePass.apply(r.contiguous(), b.contiguous(), rhs.contiguous(), 128)
+
+
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, mixer: str, width: int, heads: int) -> None:
         super().__init__()
-        linear = partial(nn.Linear, bias=False)
-        self.norm, self.qkvr, self.rescale = nn.LayerNorm(width), linear(width, 4 * width), linear(width, heads)
-        self.out, self.heads = linear(width, width), heads
-        self.logs = nn.Parameter(torch.tensor([1, 1e-10, 0.5, 1.5]).log().view(4, 1, 1, 1).repeat(1, heads, 1, 1))
+        linear, self.heads, self.cubit = partial(nn.Linear, bias=False), heads, mixer == "cubit"
+        self.norm, self.out = nn.LayerNorm(width), linear(width, width)
+        self.inputs = linear(width, (4 if self.cubit else 3) * width)
+        if self.cubit:
+            self.rescale = linear(width, heads)
+            self.logs = nn.Parameter(torch.tensor([1, 0.5, 1.5]).log().view(3, 1, 1, 1).repeat(1, heads, 1, 1))
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), linear(width, 4 * width), nn.GELU("tanh"), linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor, turn: Tensor) -> Tensor:
-        h, (scale, ridge, lower, span) = self.norm(x), self.logs.exp()
-        q, k, v, r = self.qkvr(h).unflatten(-1, (4, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        q, k, r = (
-            torch.view_as_real(torch.view_as_complex(a.unflatten(-1, (-1, 2))) * turn).flatten(-2) for a in (q, k, r)
-        )
-        s = lower + span * self.rescale(h).mT[..., None].sigmoid()
-        u = dense_solve(r, scale * F.normalize(r, dim=-1), s * v, ridge).contiguous()
-        x = x + self.out(F.scaled_dot_product_attention(q, k, u, is_causal=True).transpose(1, 2).flatten(2))
+    def forward(self, x: Tensor, angles: Tensor) -> Tensor:
+        def rope(a: Tensor) -> Tensor:
+            real, imaginary = a.chunk(2, -1)
+            return torch.cat([real * angles[0] - imaginary * angles[1], real * angles[1] + imaginary * angles[0]], -1)
+
+        h = self.norm(x)
+        parts = self.inputs(h).view(*x.shape[:2], -1, self.heads, x.shape[-1] // self.heads).permute(2, 0, 3, 1, 4)
+        u = parts[2]
+        if self.cubit:
+            r, (scale, lower, span) = rope(parts[3]), self.logs.exp()
+            u = solve(r, scale * F.normalize(r, dim=-1), (lower + span * self.rescale(h).mT[..., None].sigmoid()) * u)
+        z = F.scaled_dot_product_attention(rope(parts[0]), rope(parts[1]), u, is_causal=True)
+        x = x + self.out(z.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
-def dense_step(layers: int, width: int, heads: int, length: int, vocab: int) -> float:
-    """A whole AdamW step on one sequence, with the dense solve and fused attention."""
-    blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
+def stepper(compiled: bool, mixer: str, layers: int, width: int, heads: int, batch: int, length: int, vocab: int) -> Any:
+    torch.compiler.reset()  # Or shapes that differ from the last model's would be compiled as dynamic.
+    blocks = nn.ModuleList(Block(mixer, width, heads) for _ in range(layers))
     embed, head = nn.Embedding(vocab, width), nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocab, bias=False))
     params = list(nn.ModuleList([embed, blocks, head]).parameters())
-    optimizer, tokens = torch.optim.AdamW(params, 6e-4, fused=True), torch.randint(vocab, (1, length + 1))
+    optimizer, tokens = torch.optim.AdamW(params, 6e-4, fused=True), torch.randint(vocab, (batch, length + 1))
     angles = torch.arange(length)[:, None] * 1e4 ** -(torch.arange(0, width // heads, 2) / (width // heads))
-    turn = torch.polar(torch.ones_like(angles), angles)
+    angles = torch.stack([angles.cos(), angles.sin()])
+
+    def loss(x: Tensor) -> Tensor:
+        return F.cross_entropy(head(x).flatten(0, 1), tokens[:, 1:].flatten())
+
+    *stages, last = (torch.compile(part) if compiled else part for part in (*blocks, loss))
 
     def step() -> None:
         x = embed(tokens[:, :-1])
-        for block in blocks:
-            x = block(x, turn)
+        for stage in stages:
+            x = stage(x, angles)
         optimizer.zero_grad()
-        F.cross_entropy(head(x)[0], tokens[0, 1:]).backward()
+        last(x).backward()
         nn.utils.clip_grad_norm_(params, 1.0)
         optimizer.step()
 
-    return timed(step)
+    return step
+
+
+def step(compiled: bool, *model: Any) -> float:
+    """A whole AdamW step, with fused attention and the three-pass solve."""
+    return timed(stepper(compiled, *model))
 
 
 if __name__ == "__main__":

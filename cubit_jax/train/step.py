@@ -42,7 +42,7 @@ def compute_dtype(config: Config) -> str:
 
 def compiler_options(platform: str) -> dict[str, Any]:
     if platform == "cpu":  # LLVM's higher levels take half as long again to compile, and the step runs no faster.
-        return {"xla_backend_optimization_level": 1}
+        return {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
     if platform == "gpu" and jax.config.values["jax_optimization_level"] == "UNKNOWN":
         return {"optimization_level": _O1}
     return {}
