@@ -7,7 +7,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from cubit_jax import __version__
-from cubit_jax.errors import UserError
+from cubit_jax.errors import BUG, explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,8 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.overrides += rest
     try:
         return args.run(args) or 0
-    except (UserError, OSError) as error:
-        print(f"cubit: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1  # Launchers do not retry a 2.
+    except Exception as error:
+        code, message = explain(error)
+        if code == BUG:
+            raise
+        print(f"cubit: {message}", file=sys.stderr)
+        return code
     except KeyboardInterrupt:
         return 130

@@ -1,4 +1,4 @@
-"""One process's part in a job: joining it, being asked to stop, and never hanging."""
+"""One process's part in a job: agreeing with the others, being asked to stop, and never hanging."""
 
 import os
 import signal
@@ -15,55 +15,27 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from cubit_jax import progress
-from cubit_jax.errors import UserError
-from cubit_jax.paths import cache_folder
-
-HEARTBEAT_TIMEOUT = 60
-
-
-def _join() -> None:
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    env = os.environ
-    options: dict[str, Any] = {"cluster_detection_method": "deactivate"}
-    if address := env.get("CUBIT_COORDINATOR"):
-        try:
-            options |= {"num_processes": int(env["CUBIT_PROCESSES"]), "process_id": int(env["CUBIT_PROCESS_ID"])}
-            if devices := env.get("CUBIT_LOCAL_DEVICES"):
-                options["local_device_ids"] = [int(device) for device in devices.split(",")]
-        except (KeyError, ValueError):
-            raise UserError("CUBIT_COORDINATOR needs whole numbers in CUBIT_PROCESSES and CUBIT_PROCESS_ID") from None
-        if address.startswith(("127.", "localhost:")):
-            options["coordinator_bind_address"] = address
-    elif env.get("CUBIT_CLUSTER") == "tpu":
-        options = {}
-    else:
-        return
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from `Signals`.
-    jax.distributed.initialize(address, heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT, **options)
-    # Collectives hang unless every process has the very same program, down to its record of source lines.
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":  # There, only process 0 would find it in the cache.
-        jax.config.update("jax_enable_compilation_cache", False)
+from cubit_jax.errors import BUG, PASSING, explain
+from cubit_jax.train.joining import join
 
 
 @contextmanager
 def job() -> Iterator[None]:
-    """Join the job that the environment describes, if any. Nothing is probed for otherwise."""
-    _join()
+    """Take part in the job that the environment describes. An error here ends every process of it."""
+    join()
     try:
         yield
     except BaseException as error:
         if jax.process_count() == 1:
             raise
         # An orderly exit would wait for the other processes, which are waiting for this one.
-        if not isinstance(error, UserError | OSError):
+        code, message = explain(error)
+        if code == BUG:
             traceback.print_exc()
-        abort(str(error), 2 if isinstance(error, UserError) else 1)
+        abort(message, code)
 
 
-def abort(message: str, code: int = 1) -> NoReturn:
+def abort(message: str, code: int = PASSING) -> NoReturn:
     print(f"cubit: process {jax.process_index()}: {message}", file=sys.stderr, flush=True)
     os._exit(code)
 

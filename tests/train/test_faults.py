@@ -88,7 +88,7 @@ def test_a_failed_save_keeps_the_earlier_checkpoint(job, run, assert_as_unbroken
 
     running = job(run, "checkpoint.keep=1", prelude=SLOWLY).until(lambda: saved_steps(run))
     resource.prlimit(running.processes[0].pid, resource.RLIMIT_FSIZE, (30_000, 30_000))
-    assert running.wait() == [1]
+    assert running.wait() == [75]
     assert "could not save a checkpoint" in running.output and "Traceback" not in running.output
     assert "Resuming from step" in job(run).finish().output
     assert_as_unbroken()
