@@ -138,7 +138,9 @@ def _launch(instruction: Instruction, fused: list[Instruction]) -> tuple[str, fl
         traffic = 2 * instruction.inputs[1].bytes
     elif opcode.startswith(("slice", "dynamic-slice", "copy")):
         traffic = 2 * instruction.finished.bytes
-    return sort if arithmetic else "memory traffic", max(arithmetic, traffic / BYTES_A_SECOND["memory"], SHORTEST_LAUNCH)
+    return sort if arithmetic else "memory traffic", max(
+        arithmetic, traffic / BYTES_A_SECOND["memory"], SHORTEST_LAUNCH
+    )
 
 
 def costs(text: str) -> list[Cost]:

@@ -142,7 +142,9 @@ class Block(nn.Module):
         return x + self.mlp(x)
 
 
-def stepper(compiled: bool, mixer: str, layers: int, width: int, heads: int, batch: int, length: int, vocab: int) -> Any:
+def stepper(
+    compiled: bool, mixer: str, layers: int, width: int, heads: int, batch: int, length: int, vocab: int
+) -> Any:
     torch.compiler.reset()  # Or shapes that differ from the last model's would be compiled as dynamic.
     blocks = nn.ModuleList(Block(mixer, width, heads) for _ in range(layers))
     embed, head = nn.Embedding(vocab, width), nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocab, bias=False))

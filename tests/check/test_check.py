@@ -85,7 +85,7 @@ def test_the_plan_starts_with_training_and_names_each_part_once():
 
 
 def test_mistakes_are_named(tmp_path, capsys):
-    assert main(["check", "--out", str(tmp_path / "absent" / "report.txt")]) == 1
+    assert main(["check", "--out", str(tmp_path / "absent" / "report.txt")]) == 75
     assert main(["check", "--only", "nothing"]) == 2
     assert "train cubit" in capsys.readouterr().err
 
