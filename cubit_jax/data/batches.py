@@ -1,17 +1,17 @@
 """Batches from stores: each a function of the seed and the step alone."""
 
 import os
-import threading
 from collections.abc import Callable, Generator, Sequence
 from fractions import Fraction
 from functools import lru_cache
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubit_jax.data.files import CLOSED
 from cubit_jax.data.store import Store
 from cubit_jax.data.tokenizer import digest
+from cubit_jax.data.workers import ahead
 
 
 class Batch(NamedTuple):
@@ -53,11 +53,9 @@ def store_batches(
     seed: int,
     step: int,
     rows: Sequence[int],
+    interrupted: Callable[[], Any],
 ) -> Generator[Batch, None, None]:
-    import grain
-
     def batch(step: int) -> Batch:
-        CLOSED.set(closed)
         before, after = windows_taken(weights, step * size), windows_taken(weights, (step + 1) * size)
         slots = [(corpus, index) for corpus in range(len(stores)) for index in range(before[corpus], after[corpus])]
         tokens, orders = np.empty((len(rows), seq_len + 1), np.int32), {}
@@ -71,14 +69,6 @@ def store_batches(
             out[:] = stores[corpus].training(start, start + seq_len + 1)
         return Batch(tokens, np.empty((len(rows), 0), np.int64))
 
-    closed = threading.Event()
     # Threads hide the wait for a disk or a network. They add no speed otherwise.
     threads = min((os.cpu_count() or 1) // 4 + 1, 8) if all(store.shards[0].file.local for store in stores) else 32
-    steps = grain.MapDataset.range(step, 2**62).map(batch)
-    iterator = iter(steps.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 4)))
-    try:
-        while True:
-            yield next(iterator)
-    finally:
-        closed.set()
-        iterator.close()
+    return ahead(batch, count(step), threads, threads + 4, interrupted)

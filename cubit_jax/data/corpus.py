@@ -1,7 +1,7 @@
 """What the trainer sees: one corpus, whatever it is made of."""
 
 import shlex
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from cubit_jax.paths import cache_folder
 from cubit_jax.progress import say
 
 PREPARE_UNASKED = 10**9  # Bytes. A larger source is not prepared while other hosts wait, nor fetched into the cache.
+HUB_FINGERPRINTS = {"openai-community/gpt2": "f74a5db6cc853b5eb8dbdf6c"}  # Of the tokenizers that presets name.
 
 
 @dataclass(frozen=True)
@@ -42,25 +43,35 @@ class Corpus:
         return {name: tokens for name, tokens in streams.items() if len(tokens) > 1}
 
     def batches(
-        self, seed: int, step: int, rows: Sequence[int], cursors: np.ndarray | None = None
+        self,
+        seed: int,
+        step: int,
+        rows: Sequence[int],
+        cursors: np.ndarray | None = None,
+        interrupted: Callable[[], Any] = lambda: False,
     ) -> Generator[Batch, None, None]:
-        """These rows of each batch after `step` finished ones. A stream needs every row's cursor from that step."""
+        """These rows of each batch after `step` finished ones. A stream needs every row's cursor from that step.
+
+        A wait for data that lasts raises `PassingError`, and does so within seconds once `interrupted()` is true.
+        """
         parts, length, size = list(self.parts.values()), self.config.seq_len, self.config.batch_size
         if self.tokens is None:
-            return stream_batches(parts, self.weights, length, size, int(seed), int(step), rows, cursors)
+            return stream_batches(parts, self.weights, length, size, int(seed), int(step), rows, cursors, interrupted)
         if short := [store for store in parts if store.tokens <= length]:
             raise UserError(
                 f"{short[0].label} has {short[0].tokens:,} training tokens, too few for one sequence of {length:,}. "
                 "Add text or lower data.seq_len."
             )
-        return store_batches(parts, self.weights, length, size, int(seed), int(step), rows)
+        return store_batches(parts, self.weights, length, size, int(seed), int(step), rows, interrupted)
 
 
 def corpus_tokenizer(config: DataConfig, stores: Iterable[Store | None] | None = None) -> Tokenizer:
-    """`data.tokenizer` if it is set, or else that of a store in `data.path`."""
-    if "tokenizer" not in config.model_fields_set:
-        for store in filter(None, stores or map(_existing_store, config.sources().values())):
+    """That of a store in `data.path`, unless `data.tokenizer` may name another. A store's needs no network."""
+    for store in filter(None, stores or map(_existing_store, config.sources().values())):
+        if "tokenizer" not in config.model_fields_set or config.tokenizer == store.manifest.get("tokenizer_name"):
             return store.tokenizer
+        if known := HUB_FINGERPRINTS.get(config.tokenizer):
+            return _made_with(store, known).tokenizer
     return load_tokenizer(config.tokenizer)
 
 
@@ -72,7 +83,7 @@ def open_corpus(config: DataConfig, hosts: int = 1) -> Corpus:
     parts: dict[str, Any] = {}
     for name, source in sources.items():
         if store := stores[name]:
-            parts[name] = _same_tokenizer(store, tokenizer)
+            parts[name] = _made_with(store, tokenizer.fingerprint)
         elif are_token_files(files := source_files(source)):
             parts[name] = open_token_files(source.label, files, tokenizer, source.validation_fraction)
         elif config.stream:
@@ -95,7 +106,9 @@ def read_tokens(path: str, tokenizer: Tokenizer, config: DataConfig, limit: int 
     if store is None and are_token_files(files := source_files(source)):
         store = open_token_files(path, files, tokenizer, 0)
     if store:
-        return _same_tokenizer(store, tokenizer).read(0, store.total if limit is None else min(limit, store.total))
+        return _made_with(store, tokenizer.fingerprint).read(
+            0, store.total if limit is None else min(limit, store.total)
+        )
     parts, total, skips = [], 0, Skips()
     found = (document for piece in split_files(files) for document in documents(piece, source) if skips.keep(document))
     for bundle in bundles(found, lambda document: document.size, min(2**20, limit or 2**20)):
@@ -120,11 +133,11 @@ def _existing_store(source: Source) -> Store | None:
     return None
 
 
-def _same_tokenizer(store: Store, tokenizer: Tokenizer) -> Store:
-    if store.tokenizer.fingerprint != tokenizer.fingerprint:
+def _made_with(store: Store, fingerprint: str) -> Store:
+    if store.tokenizer.fingerprint != fingerprint:
         raise UserError(
-            f"{store.label} was made with another tokenizer ({store.tokenizer.vocab_size:,} tokens) than this run's "
-            f"({tokenizer.vocab_size:,}). Prepare it again with the run's, or train with data.tokenizer={store.label}."
+            f"{store.label} was made with another tokenizer than this run's, one of {store.tokenizer.vocab_size:,} "
+            f"tokens. Prepare it again with the run's, or train with data.tokenizer={store.label}."
         )
     return store
 

@@ -1,24 +1,22 @@
 """Finding files and reading their bytes, here or through fsspec."""
 
 import io
+import json
 import os
 import posixpath
 import re
 import sysconfig
-import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import fsspec
 
-from cubit_jax.errors import UserError
-from cubit_jax.progress import say
+from cubit_jax.data.network import describe, passes, patiently
+from cubit_jax.errors import PassingError, UserError
 
 PIECE_BYTES = 2**22
-RETRY_WAITS = (0.2, 1, 2, 4, 8, 15, 30, 60)
-CLOSED = ContextVar[threading.Event]("closed")  # A prefetching thread gives up on the network once this is set.
+RUN_FILES = {"run.json": {"version", "corpus", "tokenizer", "parameters"}, "lease.json": {"id", "machine", "pid"}}
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 
 
@@ -92,29 +90,28 @@ class _Remote(io.RawIOBase):
         return stop - start
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        closed, problem = CLOSED.get(threading.Event()), "no longer needed"
-        for attempt, wait in enumerate((0, *RETRY_WAITS)):
-            if attempt and not closed.is_set():
-                say(f"Reading {self.file.url} failed ({problem}). Trying again in {wait} s.")
-            if closed.wait(wait):
-                break
-            try:
-                data = self.file.fs.cat_file(self.file.path, start=start, end=stop)
-                if len(data) == stop - start:
-                    return data
-                if len(data) == self.file.size:  # The server ignores ranges.
-                    self.whole = data
-                    return data[start:stop]
-                problem = f"{len(data):,} bytes came instead of {stop - start:,}"
-            except Exception as error:  # Each file system has exceptions of its own.
-                problem = f"{type(error).__name__}: {error}"
-                if isinstance(error, FileNotFoundError | PermissionError):
-                    break
-        raise Unreachable(f"Cannot read {self.file.url} ({problem}). Run the same command again once it is back.")
+        fs = self.file.fs
+        options = {} if fs.async_impl else {"cache_type": "none"}  # The others read through a file, and 5 MiB ahead.
+
+        def ask() -> bytes:
+            data = fs.cat_file(self.file.path, start=start, end=stop, **options)
+            if len(data) == stop - start:
+                return data
+            if len(data) == self.file.size:  # The server ignores ranges.
+                self.whole = data
+                return data[start:stop]
+            raise ConnectionError(f"{len(data):,} bytes came instead of {stop - start:,}")
+
+        try:
+            return patiently(ask, self.file.url, answered_before=True)
+        except PassingError:
+            raise
+        except Exception as error:  # Each file system has exceptions of its own.
+            raise _refused(self.file.url, error) from None
 
 
-class Unreachable(UserError):
-    """A fault of the connection and not of the data, so never one to skip."""
+def _refused(url: str, error: Exception) -> UserError:
+    return UserError(f"Cannot read {url} ({describe(error)}). Check the address, and your access to it.")
 
 
 def locate(url: str) -> tuple[Any, str]:
@@ -122,12 +119,18 @@ def locate(url: str) -> tuple[Any, str]:
     if "://" not in url:
         return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(url))
     try:
-        web = {"client_kwargs": {"trust_env": True}, "headers": {"Accept-Encoding": "identity"}}  # Ranges need that.
-        return fsspec.core.url_to_fs(url, **web if url.startswith("http") else {})
+        return fsspec.core.url_to_fs(url, **_web_options() if url.startswith("http") else {})
     except ImportError as error:
         raise UserError(f"Cannot open {url}: {error}. For s3:// and gs://, install the cloud extra.") from None
     except ValueError as error:
         raise UserError(f"Cannot open {url}: {error}.") from None
+
+
+def _web_options() -> dict[str, Any]:
+    from aiohttp import ClientTimeout
+
+    client = {"trust_env": True, "timeout": ClientTimeout(sock_connect=30, sock_read=60)}
+    return {"client_kwargs": client, "headers": {"Accept-Encoding": "identity"}}  # Ranges need that.
 
 
 def find(url: str) -> File | None:
@@ -148,10 +151,10 @@ def list_files(url: str) -> list[File]:
         matches = [info]
     else:
         fixed = len(re.split(r"[*?\[]", path)[0].rpartition("/")[0])
-        found = _ask(fs.glob, path, detail=True) if fsspec.core.has_magic(path) else {}
+        found = _ask(fs, "glob", path, detail=True) if fsspec.core.has_magic(path) else {}
         found = {name: info for name, info in (found or {}).items() if not re.search(r"/\.|__pycache__", name[fixed:])}
         folders = {posixpath.dirname(name) for name in found}
-        ours = [f"{name}/" for name in folders if len(name) > fixed and _ours(_ask(fs.ls, name, detail=True))]
+        ours = [f"{name}/" for name in folders if len(name) > fixed and _ours(fs, _ask(fs, "ls", name, detail=True))]
         matches = [found[name] for name in sorted(found) if not name.startswith(tuple(ours))]
     if not matches:
         raise UserError(f"Nothing is at {url}. Give the path of a file, a folder, a glob or a token store.")
@@ -168,33 +171,50 @@ def _walk(fs: Any, info: dict, seen: set[str], ignore: set[str]) -> Iterator[Fil
         raise UserError(f"{info['name']} is a broken link, a pipe or a device. Only files and folders can be read.")
     elif (real := os.path.realpath(info["name"])) not in seen:
         seen.add(real)
-        entries = _ask(fs.ls, info["name"], detail=True) or []
-        for entry in [] if _ours(entries) else sorted(entries, key=lambda entry: entry["name"]):
+        entries = _ask(fs, "ls", info["name"], detail=True) or []
+        for entry in [] if _ours(fs, entries) else sorted(entries, key=lambda entry: entry["name"]):
             name = posixpath.basename(entry["name"])
             if name and not name.startswith(".") and name not in {"__pycache__", "__MACOSX", "Thumbs.db", *ignore}:
                 yield from _walk(fs, entry, seen, ignore)
 
 
-def _ours(entries: list[dict]) -> bool:
-    """Whether these are the contents of a token store or a run folder."""
-    names = {posixpath.basename(entry["name"].rstrip("/")) for entry in entries}
-    marks = {".preparing"}, {"store.json", "tokenizer.json"}, {"config.yaml", "tokenizer.json"}
-    return any(mark <= names for mark in marks)
+def _ours(fs: Any, entries: list[dict]) -> bool:
+    """Whether these are the contents of a token store, a saved model or a run folder, however new."""
+    named = {posixpath.basename(entry["name"].rstrip("/")): entry for entry in entries}
+    marks = {".preparing"}, {"store.json", "tokenizer.json"}, {"model.safetensors", "tokenizer.json"}
+    if any(mark <= named.keys() for mark in marks):
+        return True
+    return any(name in named and keys <= _keys(fs, named[name]) for name, keys in RUN_FILES.items())
+
+
+def _keys(fs: Any, info: dict) -> set[str]:
+    """Of a small JSON object. Other tools use the same file names, but not with the same keys."""
+    try:
+        found = json.loads(_file(fs, info).read(0, 2**22))
+    except (ValueError, RecursionError, FileNotFoundError, IsADirectoryError):
+        return set()
+    return set(found) if isinstance(found, dict) else set()
 
 
 def _info(fs: Any, path: str) -> dict:
     if "file" not in fs.protocol and "*" in path:
         return {}
-    return _ask(fs.info, path) or {}
+    return _ask(fs, "info", path) or {}
 
 
-def _ask(method: Any, path: str, **options: Any) -> Any:
+def _ask(fs: Any, name: str, path: str, **options: Any) -> Any:
+    """Calls a method of a file system. Returns None if nothing is at the path."""
+    method = getattr(fs, name)
     try:
-        return method(path, **options)
+        if "file" in fs.protocol:
+            return method(path, **options)
+        return patiently(lambda: method(path, **options), path, answered_before=False)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Exception as error:  # Each file system has exceptions of its own.
-        raise Unreachable(f"Cannot reach {path} ({type(error).__name__}: {error}).") from None
+        if passes(error):
+            raise
+        raise _refused(path, error) from None
 
 
 def _file(fs: Any, info: dict) -> File:

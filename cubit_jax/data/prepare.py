@@ -5,15 +5,12 @@ import json
 import os
 import shutil
 import zlib
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, count
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -24,6 +21,7 @@ from cubit_jax.data.files import File, Piece
 from cubit_jax.data.sources import Document, Skips, bundles, documents, nothing_in, source_files, split_files
 from cubit_jax.data.store import BLOCK, VERSION, are_token_files, open_store, read_manifest, sha
 from cubit_jax.data.tokenizer import Tokenizer, digest
+from cubit_jax.data.workers import ahead
 from cubit_jax.errors import UserError
 from cubit_jax.paths import atomic
 from cubit_jax.progress import progress, say
@@ -32,22 +30,6 @@ JOB_BYTES = 2**25  # The least source that a host takes at a time, and the most 
 BUNDLE_BYTES = 2**20
 FEW_DOCUMENTS = 10**6  # Past this, a hash alone decides the split, and no list of all documents is held.
 WORK = ".preparing"
-T = TypeVar("T")
-U = TypeVar("U")
-
-
-def ahead(function: Callable[[T], U], items: Iterable[T], threads: int, depth: int) -> Generator[U, None, None]:
-    """`map` on threads, in order, at most `depth` items ahead."""
-    pool, pending = ThreadPoolExecutor(threads), deque[Future[U]]()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > depth:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 @contextmanager
@@ -234,6 +216,7 @@ def _finish(out: Path, receipts: list[dict], source: Source, files: list[File], 
         "skipped": sum(receipt["skipped"] for receipt in receipts),
         "source": source.model_dump(exclude={"weight"}),
         "tokenizer": tokenizer.fingerprint,
+        "tokenizer_name": tokenizer.hub_name,
         "identity": key,
         "dtype": tokenizer.dtype.str,
         "files": {name: sha(data) for name, data in members.items()},

@@ -8,15 +8,15 @@ import lzma
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import accumulate, count
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from cubit_jax.data import tfds
 from cubit_jax.data.config import Source
-from cubit_jax.data.files import PIECE_BYTES, File, Piece, Unreachable, list_files
-from cubit_jax.errors import UserError
+from cubit_jax.data.files import PIECE_BYTES, File, Piece, list_files
+from cubit_jax.data.workers import at_once
+from cubit_jax.errors import DamageError, PassingError, UserError
 from cubit_jax.progress import say
 
 if sys.version_info >= (3, 14):
@@ -62,9 +62,8 @@ def source_files(source: Source) -> list[File]:
 
 
 def split_files(files: list[File]) -> list[Piece]:
-    with ThreadPoolExecutor(16) as pool:  # Remote footers are slow one by one.
-        parquet = [file for file in files if file.name.endswith((".parquet", ".pq"))]
-        groups = dict(zip(parquet, pool.map(_row_groups, parquet), strict=True))
+    parquet = [file for file in files if file.name.endswith((".parquet", ".pq"))]
+    groups = dict(zip(parquet, at_once(_row_groups, parquet), strict=True))  # Remote footers are slow one by one.
     return [piece for file in files for piece in (groups[file] if file in groups else _split(file))]
 
 
@@ -112,7 +111,7 @@ def _read_lines(piece: Piece, fields: list[str], first: int) -> Iterator[tuple[i
             while len(line) > MAX_DOCUMENT and not line.endswith(b"\n"):
                 position += len(line := stream.readline(MAX_DOCUMENT + 1))
     if position < piece.stop <= piece.file.size:
-        raise Unreachable(f"{piece.file.url} became shorter while it was being read.")
+        raise PassingError(f"{piece.file.url} became shorter while it was being read.")
 
 
 @lru_cache(maxsize=256)
@@ -126,10 +125,10 @@ def _footer(file: File) -> Any:
 def _row_groups(file: File) -> list[Piece]:
     try:
         footer = _footer(file)
-    except Unreachable:
-        raise
-    except (ValueError, OSError):  # Reading the piece meets the fault again, where it can be reported or skipped.
-        return [Piece(_read_parquet, file, file.size)]
+    except (ValueError, OSError) as error:
+        if _failed_read(error):
+            raise
+        return [Piece(_read_parquet, file, file.size)]  # Reading it meets the damage, and reports or skips it.
     groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
     scale = file.size / max(sum(group.total_byte_size for group in groups), 1)
     rows = list(accumulate((group.num_rows for group in groups), initial=0))
@@ -172,13 +171,16 @@ def documents(piece: Piece, source: Source, first: int = 0) -> Iterator[Document
             if text and not text.isspace():
                 kept = True
                 yield Document(number, done, text, int.from_bytes(hashlib.sha256(data).digest()[:8]) >> 1, len(data))
-    except (UserError, MemoryError):
-        raise
     except Exception as error:  # Each format has exceptions of its own.
-        if isinstance(error, OSError) and error.errno:
+        if _failed_read(error):
             raise
         damage = BadRecord(f"the file is cut short or damaged from here on ({error}); fetch it again")
-        yield Document(number + 1, piece.size, problem=_complain(piece, source, number + 1, damage))
+        yield Document(number + 1, piece.size, problem=_complain(piece, source, number + 1, damage, DamageError))
+
+
+def _failed_read(error: Exception) -> bool:
+    """Whether the bytes never came, which says nothing against them."""
+    return isinstance(error, UserError | PassingError | MemoryError) or bool(getattr(error, "errno", None))
 
 
 def _text(record: Any, source: Source) -> str:
@@ -220,7 +222,7 @@ def _field(record: Any, name: str, setting: str) -> Any:
     return record.decode() if isinstance(record, bytes) else record
 
 
-def _complain(piece: Piece, source: Source, number: int, error: Exception) -> str:
+def _complain(piece: Piece, source: Source, number: int, error: Exception, kind: type[Exception] = UserError) -> str:
     """Raises, or returns the message if bad records are skipped."""
     place, cause = f", row {piece.start + number + 1}", str(error)
     if isinstance(error, UnicodeError):
@@ -235,7 +237,7 @@ def _complain(piece: Piece, source: Source, number: int, error: Exception) -> st
         place = f", line {sum(piece.file.read(*edge).count(10) for edge in edges) + bool(piece.start) + number + 1}"
     message = f"{piece.file.url}{place}: {cause}."
     if not source.skip_bad:
-        raise UserError(f"{message} To skip bad records, set data.skip_bad=true (--skip-bad).") from None
+        raise kind(f"{message} To skip bad records, set data.skip_bad=true (--skip-bad).") from None
     return message
 
 

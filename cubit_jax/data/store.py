@@ -18,7 +18,7 @@ import numpy as np
 from cubit_jax.data import split
 from cubit_jax.data.files import File, find
 from cubit_jax.data.tokenizer import Tokenizer, digest, parse_tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.errors import DamageError, UserError
 
 VERSION = 1
 BLOCK = 4096  # Tokens under one checksum.
@@ -27,8 +27,8 @@ LLMC = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 MEGATRON = {4: "<i4", 8: "<u2"}
 
 
-def damaged(url: str, how: str) -> UserError:
-    return UserError(f"{url} {how}. Copy it again, or delete its folder and prepare the corpus again.")
+def damaged(url: str, how: str) -> DamageError:
+    return DamageError(f"{url} {how}. To prepare the corpus again, delete its folder first.")
 
 
 class Shard:
@@ -58,6 +58,7 @@ class Store:
 
     def __init__(self, label: str, shards: list[Shard], tokenizer: Tokenizer):
         self.label, self.shards, self.tokenizer = label, shards, tokenizer
+        self.manifest: dict = {}  # Token files have none.
         self.edges = list(accumulate((shard.tokens for shard in shards), initial=0))
         self.total = self.edges[-1]
 
@@ -152,6 +153,7 @@ def open_store(folder: str) -> Store | None:
     own_sums = np.split(sums, np.cumsum([-(-tokens // BLOCK) for tokens in counts.values()]))
     shards = [Shard(member(name), manifest["dtype"], counts[name], 0, own_sums[i]) for i, name in enumerate(counts)]
     store = Store(folder, shards, parse_tokenizer(content("tokenizer.json"), content("tokenizer_config.json")))
+    store.manifest = manifest
     if store.total < CHECK_AT_ONCE and shards[0].file.local:
         store.check()
     return store.hold_out(held, manifest["files"]["checksums.npy"])
@@ -189,8 +191,10 @@ def _foreign_shard(url: str) -> Shard:
         raise UserError(f"{url} is missing, and its .idx file is of no use alone.")
     if index := find(url[:-4] + ".idx"):
         magic, version, code, sequences = struct.unpack("<9sQBQ", index.read(0, 26).ljust(26))
-        if magic != b"MMIDIDX\0\0" or version != 1 or code not in MEGATRON or index.size < 34 + 12 * sequences:
-            raise UserError(f"{index.url} is not a whole Megatron index of version 1 with uint16 or int32 tokens.")
+        if magic != b"MMIDIDX\0\0" or version != 1 or code not in MEGATRON:
+            raise UserError(f"{index.url} is not a Megatron index of version 1 with uint16 or int32 tokens.")
+        if index.size < 34 + 12 * sequences:
+            raise DamageError(f"{index.url} is cut short.")
         end = 34 + 12 * sequences  # The header, then each sequence's length, then its offset in bytes.
         last, offset = index.read(30 + 4 * sequences, 34 + 4 * sequences), index.read(end - 8, end)
         tokens = int.from_bytes(offset, "little") // np.dtype(MEGATRON[code]).itemsize + int.from_bytes(last, "little")

@@ -4,21 +4,20 @@ The pieces of a corpus are dealt into logical streams. Each stream fills a band 
 of the text, so a host runs only the streams whose bands meet its rows, and all streams end an epoch together.
 """
 
-import threading
 from collections import deque
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Sequence
 from itertools import count
+from typing import Any
 
 import numpy as np
 
 from cubit_jax.data import split
 from cubit_jax.data.batches import Batch, permutation, seed_of
 from cubit_jax.data.config import Source
-from cubit_jax.data.files import CLOSED, Piece
-from cubit_jax.data.prepare import ahead
+from cubit_jax.data.files import Piece
 from cubit_jax.data.sources import Document, Skips, bundles, documents, nothing_in
 from cubit_jax.data.tokenizer import Tokenizer, digest
+from cubit_jax.data.workers import ahead, at_once
 from cubit_jax.errors import UserError
 from cubit_jax.progress import say
 
@@ -36,8 +35,7 @@ class Streamed:
         self.skips, self.threshold = Skips(), split.threshold(source.validation_fraction)
         order = sorted(range(len(pieces)), key=seed_of)
         lanes = [order[lane::SAMPLERS] for lane in range(min(SAMPLERS, len(order)))]
-        with ThreadPoolExecutor(SAMPLERS) as pool:
-            samples = list(pool.map(lambda lane: self._sample(lane, SAMPLE_BYTES // len(lanes)), lanes))
+        samples = at_once(lambda lane: self._sample(lane, SAMPLE_BYTES // len(lanes)), lanes)
         sample = [item for found, _ in samples for item in found]
         if not sample:
             raise nothing_in(source)
@@ -144,6 +142,7 @@ def stream_batches(
     step: int,
     rows: Sequence[int],
     cursors: np.ndarray | None,
+    interrupted: Callable[[], Any],
 ) -> Generator[Batch, None, None]:
     shares = [(i, share) for i, corpus in enumerate(corpora) for share in corpus.deal(seed_of(seed, i))]
     widths = np.cumsum(
@@ -171,19 +170,11 @@ def stream_batches(
                 tokens[inside] = streams[s].take(bounds[s + 1] - bounds[s], seq_len)[wanted[inside] - bounds[s]]
             state[s] = *streams[s].place, streams[s].offset
 
-        list(pool.map(fill, streams))
+        at_once(fill, streams)
         return Batch(tokens, (meets[:, :, None] * state).reshape(len(rows), state.size))
 
-    closed = threading.Event()
-    pool, batches = ThreadPoolExecutor(16, initializer=CLOSED.set, initargs=(closed,)), ahead(batch, count(step), 1, 8)
     try:
-        while True:
-            yield next(batches)
+        yield from ahead(batch, count(step), 1, 8, interrupted)
     finally:
-        closed.set()
-        batches.close()
-        pool.shutdown()
-        for stream in streams.values():
-            stream.reader.close()
         for corpus in corpora:
             corpus.skips.report()

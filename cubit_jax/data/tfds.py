@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from cubit_jax.data.files import PIECE_BYTES, File, Piece, list_files
-from cubit_jax.errors import UserError
+from cubit_jax.errors import PassingError, UserError
 
 SHARD = re.compile(r"-(?P<split>\w+)\.(?P<format>array_record|tfrecord|riegeli|parquet)-\d+-of-\d+$")
 REMEDY = "Build it with `tfds build {} --file_format=array_record`, and set TFDS_DATA_DIR if it lies elsewhere."
@@ -67,6 +67,12 @@ def pieces(file: File) -> list[Piece]:
 
 def _read(piece: Piece, fields: list[str], first: int) -> Iterator[tuple[int, Any, int]]:
     builder, split = piece.handle
-    records = builder.as_data_source(split=f"{split}[{piece.start}:{piece.stop}]")
-    for number, record in enumerate(records.__getitems__(range(first, len(records))), first):
+    try:
+        records = builder.as_data_source(split=f"{split}[{piece.start}:{piece.stop}]")
+        found = records.__getitems__(range(first, len(records)))
+    except Exception as error:  # The reader does not tell damage from a failed read, so neither may be skipped.
+        raise PassingError(
+            f"Cannot read {piece.file.url} ({error}). If that lasts, build the data set again."
+        ) from None
+    for number, record in enumerate(found, first):
         yield number, record, piece.size * (number + 1) // len(records)

@@ -14,7 +14,8 @@ import numpy as np
 import tokenizers
 from etils import epath
 
-from cubit_jax.errors import UserError
+from cubit_jax.data.network import describe, passes
+from cubit_jax.errors import PassingError, UserError
 
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
 PROBE = "Cubit's 12345 ﬁne CAFÉS, cafe\u0301s\n\n\t  and 核 🙂."
@@ -41,6 +42,7 @@ class Tokenizer:
         self._bytes = self._vocab == {**_byte_vocab(), END_TOKENS[0]: 256} and inner.normalizer is None
         self._bytes &= inner.encode(PROBE, add_special_tokens=False).ids == list(PROBE.encode())
         self._cuts = _splits_at_spaces(inner)
+        self.hub_name: str | None = None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -103,19 +105,36 @@ def load_tokenizer(name: epath.PathLike) -> Tokenizer:
         inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         inner.decoder = tokenizers.decoders.ByteLevel()
         return Tokenizer(inner)
+    path, on_hub = epath.Path(name), is_hub_name(name)
     try:
-        path = epath.Path(name)
-        if path.is_dir():
-            path /= "tokenizer.json"
-        elif not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(?<!\.json)", name):
+        if on_hub:
             path = _download(name)
+        elif path.is_dir():
+            path /= "tokenizer.json"
         settings = path.parent / "tokenizer_config.json"
-        return parse_tokenizer(path.read_bytes(), settings.read_bytes() if settings.exists() else b"{}")
+        contents = path.read_bytes(), settings.read_bytes() if settings.exists() else b"{}"
+    except Exception as error:  # The hub's client and each file system have exceptions of their own.
+        if passes(error):
+            raise PassingError(f"Cannot load the tokenizer {name} ({describe(error)}).") from None
+        raise _unusable(name, error) from None
+    try:
+        tokenizer = parse_tokenizer(*contents)
     except Exception as error:  # The library raises bare exceptions.
-        raise UserError(
-            f"Cannot load the tokenizer {name}: {str(error).strip().splitlines()[0]}\n"
-            "Give `bytes`, a hub name such as openai-community/gpt2, a tokenizer.json or a folder that holds one."
-        ) from None
+        raise _unusable(name, error) from None
+    tokenizer.hub_name = name if on_hub else None
+    return tokenizer
+
+
+def is_hub_name(name: str) -> bool:
+    shaped = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(?<!\.json)", name)
+    return bool(shaped) and name != "bytes" and not os.path.exists(name)
+
+
+def _unusable(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot load the tokenizer {name}: {str(error).strip().splitlines()[0]}\n"
+        "Give `bytes`, a hub name such as openai-community/gpt2, a tokenizer.json or a folder that holds one."
+    )
 
 
 def parse_tokenizer(definition: bytes, settings: bytes) -> Tokenizer:

@@ -1,4 +1,6 @@
+import errno
 import gzip
+import io
 import json
 
 import numpy as np
@@ -10,7 +12,7 @@ from cubit_jax.data.config import DataConfig
 from cubit_jax.data.corpus import read_tokens
 from cubit_jax.data.sources import zstd
 from cubit_jax.data.tokenizer import load_tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.errors import DamageError, UserError
 from cubit_jax.paths import shipped
 
 
@@ -43,10 +45,12 @@ def test_marks_line_ends_and_blank_lines_are_ordinary(kit, tmp_path):
 
 def test_folders_are_sorted_and_leave_out_what_is_not_data(kit, tmp_path):
     root = tmp_path / "my [1] texts"
-    skipped = ".hidden", ".git/x", "run/config.yaml", "run/tokenizer.json", "run/checkpoints/1", "a/__pycache__/x"
+    skipped = ".hidden", ".git/x", "run/config.yaml", "run/checkpoints/1", "new/logs/1", "a/__pycache__/x"
     for name in "b.txt", "a/z.md", "a/deep/y", *skipped:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(name)
+    (root / "run/run.json").write_text(json.dumps(dict.fromkeys(["version", "corpus", "tokenizer", "parameters"])))
+    (root / "new/lease.json").write_text(json.dumps(dict.fromkeys(["id", "machine", "pid"])))
     (root / "a" / "loop").symlink_to(root)
     assert main(["prepare", str(root), "--out", str(root / "store")]) == 0
     assert kit.read(root) == kit.read(root / "store") == ["a/deep/y", "a/z.md", "b.txt"]
@@ -54,6 +58,22 @@ def test_folders_are_sorted_and_leave_out_what_is_not_data(kit, tmp_path):
     root.rename(tmp_path / "texts")
     assert kit.read(tmp_path / "texts/**/*") == ["a/deep/y", "a/z.md", "b.txt"]
     assert kit.read(tmp_path / "texts/*.txt") == ["b.txt"]
+
+
+def test_another_tools_run_json_makes_no_run_folder(kit, tmp_path):
+    kit.write(tmp_path / "theirs" / "run.json", [{"text": "one", "version": 1}])
+    assert kit.read(tmp_path) == ["one"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.txt"])
+def test_a_failed_read_is_never_skipped(name, kit, tmp_path, monkeypatch):
+    class Failing(io.FileIO):
+        def readinto(self, buffer):
+            raise OSError(errno.EIO, "Input/output error")
+
+    path = kit.write(tmp_path / name, ["one"])
+    monkeypatch.setattr("cubit_jax.data.files.File.open", lambda file, buffer=1: io.BufferedReader(Failing(file.path)))
+    assert main(["prepare", path, "--skip-bad", "--out", str(tmp_path / "out")]) == 75
 
 
 def test_a_data_sets_readme_is_no_document(kit, tmp_path):
@@ -99,7 +119,7 @@ def test_bad_input_names_its_place_or_is_skipped_and_counted(name, data, message
     monkeypatch.setattr("cubit_jax.data.sources.MAX_DOCUMENT", 1000)
     (tmp_path / name).write_bytes(data)
     (tmp_path / "z.txt").write_text("after")
-    with pytest.raises(UserError, match=f"{name}.*{message}.*skip_bad"):
+    with pytest.raises(DamageError if "cut short" in message else UserError, match=f"{name}.*{message}.*skip_bad"):
         kit.read(tmp_path)
     assert main(["prepare", str(tmp_path), "--out", str(tmp_path / "out"), "--skip-bad", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["skipped"] == 1

@@ -14,7 +14,7 @@ from cubit_jax.data.config import DataConfig
 from cubit_jax.data.corpus import read_tokens
 from cubit_jax.data.store import open_store
 from cubit_jax.data.tokenizer import load_tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.errors import DamageError, UserError
 
 
 def prepare(source, out, *options):
@@ -112,7 +112,7 @@ def flip(path):
 def test_damage_is_detected(name, harm, source, kit, tmp_path):
     prepare(source, out := tmp_path / "out")
     harm(out / name)
-    with pytest.raises(UserError, match=f"{name}.*prepare the corpus again"):
+    with pytest.raises(DamageError, match=f"{name}.*prepare the corpus again"):
         kit.corpus(out)
 
 
@@ -121,7 +121,7 @@ def test_a_large_store_is_checked_as_it_is_read(source, kit, tmp_path, monkeypat
     prepare(source, out := tmp_path / "out")
     flip(out / "tokens-00001-0000.bin")
     corpus = kit.corpus(out, seq_len=1000)
-    with pytest.raises(UserError, match="has changed"):
+    with pytest.raises(DamageError, match="has changed"):
         kit.take(corpus, 100)
     assert prepare(source, out) == 1
 
@@ -208,7 +208,7 @@ def test_llmc_files_train_as_they_are(form, kit, tmp_path):
     assert kit.windows(kit.tokens(corpus, len(expected))) == kit.windows(expected)
     assert kit.documents(corpus.validation()["validation"]) == ["v"]
     os.truncate(tmp_path / "x_train_000002.bin", 2000)
-    with pytest.raises(UserError, match="2,000 bytes instead of"):
+    with pytest.raises(DamageError, match="2,000 bytes instead of"):
         kit.corpus(tmp_path)
 
 
@@ -224,7 +224,7 @@ def test_megatron_files_train_as_they_are(code, dtype, kit, tmp_path):
         corpus = kit.corpus(path)
         np.testing.assert_array_equal(corpus.validation()["validation"], np.concatenate(rows)[corpus.tokens :])
     os.truncate(tmp_path / "m.bin", 1000)
-    with pytest.raises(UserError, match="instead of"):
+    with pytest.raises(DamageError, match="instead of"):
         kit.corpus(tmp_path)
 
 

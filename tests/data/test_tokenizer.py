@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from cubit_jax.data.corpus import HUB_FINGERPRINTS
 from cubit_jax.data.tokenizer import load_tokenizer
 from cubit_jax.errors import UserError
 
@@ -78,7 +79,7 @@ def test_a_missing_or_broken_tokenizer_is_a_user_error(tmp_path):
 def test_hub_tokenizers_agree_with_the_library_on_real_text(name, eot, shared, kit):
     texts = [kit.read(shared / "data" / path)[0][:300_000] for path in ("books/00.jsonl.zst", "math")]
     tokenizer, library = load_tokenizer(name), tokenizers.Tokenizer.from_pretrained(name)
-    assert tokenizer.eot == eot
+    assert tokenizer.eot == eot and tokenizer.fingerprint == HUB_FINGERPRINTS.get(name, tokenizer.fingerprint)
     for text, ids in zip(texts, tokenizer.encode(texts), strict=True):
         assert ids.tolist() == library.encode(text, add_special_tokens=False).ids
         assert tokenizer.byte_lengths()[ids].sum() == len(text.encode())
