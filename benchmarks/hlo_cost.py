@@ -14,7 +14,16 @@ BYTES_A_SECOND = {"memory": 2.7e12, "link": 3.5e11}
 FLOPS = {"16-bit": 6.5e14, "tf32": 3e14, "float32": 4.5e13, "attention": 3.5e14}
 SHORTEST_LAUNCH, HOST_ROUND_TRIP = 2.5e-6, 1.5e-5
 
-_BOOKKEEPING = "parameter constant tuple get-tuple-element bitcast after-all partition-id opt-barrier".split()
+_BOOKKEEPING = (
+    "parameter",
+    "constant",
+    "tuple",
+    "get-tuple-element",
+    "bitcast",
+    "after-all",
+    "partition-id",
+    "opt-barrier",
+)
 _COLLECTIVE = re.compile("all-(gather|reduce|to-all)|reduce-scatter|collective-permute")
 _ARRAY = re.compile(r"([a-z]+)(\d*)\w*\[([\d,]*)\]")
 _HEADING = re.compile(r"(?P<entry>ENTRY )?%(?P<name>\S+) \(.*\{")

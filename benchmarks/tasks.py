@@ -58,7 +58,7 @@ def ours(args):
     trained = cubit_jax.load(run.folder)
     trained = trained._replace(model=trained.model.abstract(run.config.model).with_params(trained.model.params()))
     with jax.default_matmul_precision("highest"):
-        stream = read_stream(trained, run.folder, str(args.work / "text.txt"), LENGTH * WINDOWS)
+        stream = read_stream(trained, run.folder, str(args.work / "text.txt"), LENGTH * WINDOWS).tokens
         loss = perplexities(trained, stream, [LENGTH])[0].loss
         logits = jax.jit(lambda model, x: model(x))(trained.model, stream[None, :256])[0]
         return harness(CubitLM(trained), args) | {"loss": loss, "logits": logits}

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
@@ -90,12 +91,24 @@ def validate(mapping: Any) -> Config:
     return config
 
 
+def _suggestion(key: str) -> str:
+    """The same name in another section comes first, then a like name in this one, then a like name in any."""
+    known = list(Config().flat())
+    section, _, name = key.rpartition(".")
+    if same := [other for other in known if other.endswith(f".{name}")]:
+        return f"did you mean {' or '.join(same)}?"
+    beside = [other for other in known if other.startswith(f"{section}.")] if section else list(Config.model_fields)
+    for keys in beside, known:
+        names = {other.rpartition(".")[2]: other for other in keys}
+        if close := get_close_matches(name, names, n=1, cutoff=0.75):
+            return f"did you mean {names[close[0]]}?"
+    return nearest(key, beside)
+
+
 def _explain(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"][:2]))
     if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument") and len(problem["loc"]) <= 2:
-        known = list(Config().flat()) if "." in key else list(Config.model_fields)
-        elsewhere = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
-        return f"unknown key {key}; {nearest(key, elsewhere or known)}"
+        return f"unknown key {key}; {_suggestion(key)}"
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}"
     return f"{key}: {problem['msg'].replace('Input should', 'must')}, not {problem['input']!r:.80}"

@@ -6,6 +6,8 @@ BUG, MISTAKE, DAMAGE, PASSING = 1, 2, 3, 75  # Exit codes. The last is EX_TEMPFA
 FINAL = MISTAKE, DAMAGE
 """No restart would cure these, so launchers attempt none."""
 
+_NETWORK_LIBRARIES = "aiohttp", "botocore", "gcsfs", "google.api_core", "google.auth", "httpx"  # They raise no OSError.
+
 
 class UserError(ValueError):
     """Something the user can put right. The message names the cause and the remedy."""
@@ -33,7 +35,7 @@ def explain(error: BaseException) -> Failure:
         return Failure(MISTAKE, str(error))
     if isinstance(error, DamageError):
         return Failure(DAMAGE, f"{error}\nRestore it from a copy, or make it again.")
-    if isinstance(error, OSError | MemoryError):
-        cause = str(error) or "there is not enough memory"
+    if isinstance(error, OSError | MemoryError) or type(error).__module__.startswith(_NETWORK_LIBRARIES):
+        cause = str(error) or type(error).__name__
         return Failure(PASSING, f"{cause}\nWhen that has passed or been put right, run the same command again.")
     return Failure(BUG, f"{type(error).__name__}: {error}")

@@ -18,10 +18,19 @@ from cubit_jax.config import Config, load_config
 from cubit_jax.errors import UserError
 from cubit_jax.evaluate.runs import experiment
 from cubit_jax.launchers.supervisor import caught_signals
-from cubit_jax.presets import as_overrides, dotted, nearest, presets, read_config, read_yaml
+from cubit_jax.presets import (
+    Layer,
+    as_overrides,
+    check_has_corpus,
+    dotted,
+    merge,
+    nearest,
+    presets,
+    read_layers,
+    read_yaml,
+)
 from cubit_jax.schema import Section
-from cubit_jax.train.checkpoint import saved_steps
-from cubit_jax.train.files import is_run, resolve, write_whole
+from cubit_jax.train.files import is_run, resolve, saved_steps, write_whole
 from cubit_jax.train.run import Run, check_free_or_ours
 
 MOST_RUNS = 1000
@@ -109,20 +118,19 @@ def _read(name: str) -> tuple[Sweep, Path]:
     raise UserError(f"in {path}, {'.'.join(map(str, place[:3]))}: {message}")
 
 
-def _keys(variant: str | dict[str, Any] | None, folder: Path) -> dict[str, Any]:
-    """Dotted keys from a config's name, or from a mapping of dotted keys, sections and perhaps a `base`."""
+def _layers(variant: str | dict[str, Any] | None, folder: Path) -> list[Layer]:
+    """From a config's name, or from a mapping of dotted keys, sections and perhaps a `base`."""
     own: dict[str, Any] = {"base": variant} if isinstance(variant, str) else dict(variant or {})
-    keys: dict[str, Any] = {}
-    names = str(own.pop("base", "default")).split("+")
-    layers = [read_config(str(folder / name) if (folder / name).is_file() else name) for name in names]
-    for key, value in (item for layer in (*layers, own) for item in layer.items()):
+    names, keys = str(own.pop("base", "default")).split("+"), dict[str, Any]()
+    bases = [layer for name in names for layer in read_layers(name, folder if (folder / name).is_file() else Path())]
+    for key, value in own.items():
         section = "." not in key and isinstance(value, dict)
         keys |= dotted({key: value}) if section else {key: value}
-    return keys
+    return [*bases, Layer(keys)]
 
 
-def _combinations(sweep: Sweep, folder: Path, only: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each run's name and keys. The seed changes slowest, and the first axis fastest."""
+def _combinations(sweep: Sweep, folder: Path, only: Sequence[str]) -> Iterator[tuple[str, list[Layer]]]:
+    """Each run's name and layers. The seed changes slowest, and the first axis fastest."""
     axes: list[Any] = [*sweep.axes.values(), {f"seed{seed}": {"train.seed": seed} for seed in sweep.seeds}]
     names = [name for axis in axes for name in axis]
     if unknown := [name for name in only if name not in names]:
@@ -130,11 +138,11 @@ def _combinations(sweep: Sweep, folder: Path, only: Sequence[str]) -> Iterator[t
     kept = [[name for name in axis if name in only] or list(axis) for axis in axes]
     if (count := math.prod(map(len, kept))) > MOST_RUNS:
         raise UserError(f"the sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Take a part with --only")
-    choices = [[(name, _keys(axis[name], folder)) for name in some] for axis, some in zip(axes, kept, strict=True)]
-    common = _keys(sweep.base, folder) | _keys(sweep.set, folder)
+    choices = [[(name, _layers(axis[name], folder)) for name in some] for axis, some in zip(axes, kept, strict=True)]
+    common = _layers(sweep.base, folder) + _layers(sweep.set, folder)
     for backwards in itertools.product(*reversed(choices)):
         chosen = backwards[::-1]
-        yield "-".join(name for name, _ in chosen), common | dict(item for _, keys in chosen for item in keys.items())
+        yield "-".join(name for name, _ in chosen), common + [layer for _, layers in chosen for layer in layers]
 
 
 def expand(name: str, overrides: Sequence[str], out: str, only: Sequence[str] = ()) -> list[Planned]:
@@ -142,15 +150,16 @@ def expand(name: str, overrides: Sequence[str], out: str, only: Sequence[str] = 
     sweep, folder = _read(name)
     combinations, runs, labels = list(_combinations(sweep, folder, only)), dict[str, Planned](), dict[str, str]()
     given = [override.partition("=")[0].strip() for override in overrides]
-    if "train.seed" in (*given, *_keys(sweep.set, folder)):
+    if "train.seed" in (*given, *merge(_layers(sweep.set, folder))):
         raise UserError("a sweep sets train.seed itself. List the values under seeds, or pick one with --only")
     for key in given:
-        if len({json.dumps(keys.get(key)) for _, keys in combinations}) > 1:
+        if len({json.dumps(merge(layers).get(key)) for _, layers in combinations}) > 1:
             raise UserError(f"the sweep varies {key}, so it cannot be set for every run. Pick a variant with --only")
-    for label, keys in combinations:
-        words = [*as_overrides(keys), *overrides]
+    for label, layers in combinations:
+        words = [*as_overrides(merge(layers)), *overrides]
         try:
             run = Planned(resolve(out) / label, load_config("default", words), ["default", *words], sweep.eval)
+            check_has_corpus(layers, overrides)
             _check(run)
         except UserError as error:
             raise UserError(f"{label}: {error}") from None

@@ -1,8 +1,10 @@
 import subprocess
 import sys
+from itertools import permutations
 
 import pytest
 
+from cubit_jax.cli import main
 from cubit_jax.config import Config, load_config
 from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel
@@ -34,7 +36,7 @@ def test_files_presets_and_overrides_compose(tmp_path):
     text = "base: 350m\r\noptimizer:\r\n  learning_rate: 6e-4\r\nmesh:\r\n"
     (tmp_path / "mine.yaml").write_bytes(text.encode("utf-8-sig"))
     config = load_config(f"demo+{tmp_path}/mine.yaml", ["model.lrr=false", "data.path=my books: #2"])
-    assert (config.optimizer.learning_rate, config.model.layers, config.data.seq_len) == (6e-4, 24, 256)
+    assert (config.optimizer.learning_rate, config.model.layers, config.data.seq_len) == (6e-4, 24, 1024)
     assert (config.model.lrr, config.data.path) == (False, "my books: #2")
 
 
@@ -50,6 +52,10 @@ def test_files_presets_and_overrides_compose(tmp_path):
         ("model.heads=5", "even head size"),
         ("model.mixer=mamba", "one of cubit"),
         ("model.ridge=.nan", "finite"),
+        ("data.learning_rat=1", r"did you mean optimizer\.learning_rate"),
+        ("model.seq_len=8", r"did you mean data\.seq_len"),
+        ("steps=100", r"did you mean train\.steps"),
+        ("train.steps=1.5e0", r"train\.steps: must be a valid integer"),
         ("steps", r"section\.key=value"),
     ],
 )
@@ -75,6 +81,30 @@ def test_bad_files_are_refused(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_config(str(tmp_path / "bad.yaml"))
+
+
+@pytest.mark.parametrize("text", ["1e4", "1E+4", "1.0e+4", "0.1e5", "10_000"])
+def test_whole_numbers_as_people_write_them(text):
+    assert load_config("demo", [f"train.steps={text}"]).train.steps == 10_000
+
+
+@pytest.mark.parametrize("kind", [["demo", "125m", "350m", "1.3b"], sorted(presets(["corpora"]))])
+def test_the_later_preset_of_a_kind_wins_whole(kind):
+    for earlier, later in permutations(kind, 2):
+        assert load_config(f"{earlier}+{later}") == load_config(later)
+
+
+def test_a_preset_overrides_an_earlier_file_and_leaves_the_rest(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: {layers: 3, mixer: attention}\ndata: {filter: a=b}")
+    config = load_config(f"{tmp_path}/a.yaml+arxiv+125m")
+    assert (config.model.layers, config.model.mixer, config.data.filter) == (12, "attention", None)
+    assert config.data.path == load_config("arxiv").data.path
+
+
+@pytest.mark.parametrize("command", [["train", "125m"], ["train", "demo+1.3b"], ["launch", "local", "350m"]])
+def test_a_large_preset_needs_a_corpus(command, tmp_path, capsys):
+    assert main([*command, "--run-dir", str(tmp_path / "run")]) == 2
+    assert "fineweb-edu, fineweb-edu-100bt, pg19" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
 def test_the_manual_lists_every_key():

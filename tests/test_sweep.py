@@ -45,7 +45,7 @@ def children(monkeypatch, tmp_path):
         if words[0] == "train" and not code:
             folder, config = tmp_path / "runs" / name, load_config(words[1], words[2:-1]).for_vocabulary(257)
             (folder / "checkpoints" / str(config.train.steps)).mkdir(parents=True, exist_ok=True)
-            (folder / "run.json").write_text('{"version": 1}')
+            (folder / "run.json").write_text('{"version": 1, "corpus": "a", "tokenizer": "b", "parameters": 1}')
             (folder / "config.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
         script = code if isinstance(code, str) else f"exit {code}"
         return real(["sh", "-c", script], **options)

@@ -1,6 +1,7 @@
 """The `cubit` command. Each module here has a `register(commands)`, and imports JAX only once it runs."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -11,6 +12,9 @@ from cubit_jax.errors import BUG, explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # In the C locale, Python could neither name nor print users' text.
+    if argv is None and sys.getfilesystemencoding() == "ascii" and "utf8" not in sys._xoptions:
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     parser = argparse.ArgumentParser(prog="cubit", description="Pretrain and evaluate Cubit language models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -36,13 +36,17 @@ def run(args: argparse.Namespace) -> None:
 
     with cluster.job():
         trained = weights.load(args.model, args.step)
-        stream = read_stream(trained, args.model, args.data, args.max_tokens, args.text_field)
+        stream, ends = read_stream(trained, args.model, args.data, args.max_tokens, args.text_field)
         lengths = args.lengths or [trained.config.data.seq_len]
-        results = perplexities(trained, stream, lengths, args.last, args.batch_size)
+        results = perplexities(trained, stream, lengths, args.last, args.batch_size, ends)
     if not cluster.is_leader():
         return
     keep_perplexities(args.model, trained, args.data, stream, args.last, results)
     show([vars(result) for result in results], COLUMNS, args.json)
+    if ends and not args.json:
+        print()
+        rows = [{"corpus": name, "length": x.length, **own} for x in results for name, own in x.by_corpus.items()]
+        show(rows, {"corpus": "", **{key: COLUMNS[key] for key in ("length", "loss", "perplexity", "tokens")}}, False)
     if args.plot:
         from cubit_jax.evaluate.plots import plot_perplexities
 

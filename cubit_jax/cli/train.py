@@ -17,10 +17,12 @@ def run(args: argparse.Namespace) -> int:
     from pathlib import Path
 
     from cubit_jax.config import load_config
+    from cubit_jax.presets import check_has_corpus, read_layers
     from cubit_jax.train import cluster
     from cubit_jax.train.loop import train
 
     config = load_config(args.config, args.overrides)
+    check_has_corpus(read_layers(args.config), args.overrides)
     folder = args.run_dir or f"runs/{Path(args.config).name.removesuffix('.yaml')}"
     with cluster.job():
         step, signal = train(config, folder)

@@ -6,16 +6,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
 from cubit_jax.errors import UserError
-from cubit_jax.evaluate.runs import RUNNING, WATCHING, Measure, Record, find_runs, read_record
+from cubit_jax.evaluate.runs import RUNNING, WATCHING, Measure, Record, read_record
 from cubit_jax.presets import dotted, nearest, read_config
-from cubit_jax.train.files import resolve
+from cubit_jax.train.files import find_runs, resolve
 
 DEFAULT_BASELINE = "model.mixer=attention"
 _OF_THE_MIXER = ("model.lrr", "model.ridge", "model.reference")
@@ -46,14 +45,11 @@ class Group:
     """Finished runs that differ only in seed, or one unfinished run."""
 
     records: list[Record]
+    settings: dict[str, Any]
     label: str = ""
     particulars: str = ""  # Its values of the settings that vary in its section.
     baseline: "Group | None" = None
     role: str = ""  # Why it has no baseline.
-
-    @cached_property
-    def settings(self) -> dict[str, Any]:
-        return _settings(self.records[0])
 
     def figures(self, measure: Measure) -> dict[int, float]:
         return {r.run.config.train.seed: r.figures[measure] for r in self.records if measure in r.figures}
@@ -81,19 +77,25 @@ class Comparison(NamedTuple):
     notes: list[str]
 
 
-def _settings(record: Record) -> dict[str, Any]:
-    return {key: x for key, x in record.run.config.flat().items() if not key.startswith((*WATCHING, "train.seed"))}
+def _settings(record: Record, types: set[str]) -> dict[str, Any]:
+    """The type is the one that ran. A run that did not record it takes the others', if their `types` agree."""
+    settings = record.run.config.flat() | {"train.dtype": record.run.settings()["train.dtype"]}
+    if settings["train.dtype"] == "auto" and len(types) == 1:
+        (settings["train.dtype"],) = types
+    return {key: x for key, x in settings.items() if not key.startswith((*WATCHING, "train.seed"))}
 
 
 def compare(paths: Sequence[str], baseline: str | None = None) -> Comparison:
     records = [read_record(folder) for folder in find_runs(paths)]
-    found: dict[Any, dict[Any, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    automatic = [record.run for record in records if record.run.config.train.dtype == "auto"]
+    types = {run.settings()["train.dtype"] for run in automatic} - {"auto"}
+    found: dict[Any, dict[Any, Group]] = defaultdict(dict)
     for record in records:
-        run = record.run
+        run, settings = record.run, _settings(record, types)
         alone = not record.finished or run.facts["corpus"] is None
-        key = run.folder if alone else json.dumps(_settings(record))
-        found[run.facts["corpus"] or run.folder, run.facts.get("tokenizer")][key].append(record)
-    sections = [[Group(members) for members in groups.values()] for groups in found.values()]
+        section = found[run.facts["corpus"] or run.folder, run.facts.get("tokenizer")]
+        section.setdefault(run.folder if alone else json.dumps(settings), Group([], settings)).records.append(record)
+    sections = [list(groups.values()) for groups in found.values()]
     notes = [note for record in records for note in record.notes]
     if len(sections) > 1:
         notes.insert(0, "The runs differ in training data or tokenizer, so they are in sections, not ranked together.")
@@ -124,7 +126,7 @@ def _label(groups: list[Group]) -> None:
         stems = {re.sub(r"(^|[-_.])s(eed)?[-_=]?\d+$", "", name) for name in names}
         group.label = stems.pop() if len(stems) == 1 else ""
         if not group.records[0].finished:
-            group.label = f"{names[0]} (unfinished)"
+            group.label = f"{names[0]} ({group.records[0].state})"
     counts = Counter(group.label for group in groups)
     for group in groups:
         if not group.label or counts[group.label] > 1:

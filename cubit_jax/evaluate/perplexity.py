@@ -2,10 +2,12 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import accumulate
 from os import PathLike
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,26 +35,49 @@ class Perplexity:
     mean_context: float  # Tokens that a target could really see.
     standard_error: float | None  # Of the loss.
     by_position: list[dict[str, float]]  # The loss and tokens of the window's targets `first` to `last`, from 1.
+    by_corpus: dict[str, dict[str, float]]  # The loss, perplexity and tokens of each corpus of a mixture.
+
+
+class Stream(NamedTuple):
+    tokens: np.ndarray
+    ends: dict[str, int]  # Where each corpus of a mixture ends. It is empty for a single corpus.
 
 
 def read_stream(
     trained: Trained, run: str | PathLike[str], data: str | None, max_tokens: int | None, text_field: str | None = None
-) -> np.ndarray:
+) -> Stream:
     """All of `data` in order, or else the run's validation documents, cut to `max_tokens` targets."""
     limit = None if max_tokens is None else max_tokens + 1
     if data is not None:
         reading = trained.config.data.model_copy(update={"text_field": text_field} if text_field else {})
-        stream = read_tokens(data, trained.tokenizer, reading, limit)
+        parts = {data: read_tokens(data, trained.tokenizer, reading, limit)}
     else:
-        held_out = Run.open(run).validation() if is_run(resolve(run)) else {}
-        stream = np.concatenate([np.zeros(0, np.uint16), *held_out.values()])
-    if len(stream) < 2:
+        parts = Run.open(run).validation() if is_run(resolve(run)) else {}
+    if sum(map(len, parts.values())) < 2:
         raise UserError(f"{data} has no text" if data else f"{run} has no validation documents: give --data")
-    return stream[:limit]
+    if limit and limit < 2 * len(parts):
+        raise UserError(f"--max-tokens {max_tokens} is too few to score each of {len(parts)} corpora")
+    sizes = _even_shares({name: len(part) for name, part in parts.items()}, limit)
+    ends = dict(zip(parts, accumulate(sizes[name] for name in parts), strict=True)) if len(parts) > 1 else {}
+    return Stream(np.concatenate([part[: sizes[name]] for name, part in parts.items()]), ends)
+
+
+def _even_shares(sizes: dict[str, int], limit: int | None) -> dict[str, int]:
+    """`limit` in all. What a short one cannot use goes to the others."""
+    shares, left = dict[str, int](), limit or sum(sizes.values())
+    for name in sorted(sizes, key=sizes.__getitem__):
+        shares[name] = min(sizes[name], left // (len(sizes) - len(shares)))
+        left -= shares[name]
+    return shares
 
 
 def perplexities(
-    trained: Trained, stream: np.ndarray, lengths: Sequence[int], last: int | None = None, batch_size: int | None = None
+    trained: Trained,
+    stream: np.ndarray,
+    lengths: Sequence[int],
+    last: int | None = None,
+    batch_size: int | None = None,
+    ends: Mapping[str, int] = {},
 ) -> list[Perplexity]:
     span = max(lengths)
     if span > LONGEST:
@@ -62,7 +87,9 @@ def perplexities(
     if last and len(stream) <= span:
         raise UserError(f"--last needs a whole span of {span} targets, but there are {len(stream) - 1}")
     sizes = trained.tokenizer.byte_lengths()
-    return [_at_length(trained, stream, sizes, length, span, last, batch_size) for length in lengths]
+    return [
+        _at_length(trained, Stream(stream, dict(ends)), sizes, length, span, last, batch_size) for length in lengths
+    ]
 
 
 def keep_perplexities(
@@ -81,24 +108,25 @@ def keep_perplexities(
         "span": lengths[-1],
     }
     content = {"data": data or "validation", **scored, "results": [vars(result) for result in results]}
-    keep(run, "perplexity", trained.step, [scored, lengths], content)
+    keep(run, "perplexity", trained, [scored, lengths], content)
 
 
 def _at_length(
     trained: Trained,
-    stream: np.ndarray,
+    text: Stream,
     sizes: np.ndarray,
     length: int,
     span: int,
     last: int | None,
     batch_size: int | None,
 ) -> Perplexity:
-    eot = trained.tokenizer.eot
+    eot, (stream, ends) = trained.tokenizer.eot, text
     starts = np.arange(span, len(stream), span) - length if last else np.arange(0, len(stream) - 1, length)
     offsets, scored = np.arange(length), slice(-(last or length), None)
     total = len(starts) * last if last else len(stream) - 1
     octaves = np.frexp(offsets)[1]  # Positions 1, 2, 3-4, 5-8, ...
     by_block, by_octave = np.zeros((2, min(BLOCKS, total))), np.zeros((2, octaves[-1] + 1))
+    of_corpora = np.zeros((2, max(len(ends), 1)))
     size, context, done = 0, 0, 0
     with progress(f"length {length}: window", len(starts)) if is_leader() else nullcontext(lambda _: None) as update:
         for losses in score(trained.model, trained.mesh, eot, stream, starts, length, last, batch_size):
@@ -109,7 +137,9 @@ def _at_length(
             _tally(by_octave, np.broadcast_to(octaves[scored], real.shape)[real], losses[real])
             order = done * (last or length) + np.flatnonzero(real)
             _tally(by_block, order * by_block.shape[1] // total, losses[real])
-            size += int(sizes[stream[inputs[:, scored][real] + 1]].sum())
+            targets = inputs[:, scored][real] + 1
+            _tally(of_corpora, np.searchsorted(list(ends.values()), targets, side="right"), losses[real])
+            size += int(sizes[stream[targets]].sum())
             context += int(seen[:, scored][real].sum())
             update(done := done + len(losses))
     nats, counts = by_block
@@ -121,8 +151,13 @@ def _at_length(
         for i, (x, n) in enumerate(by_octave.T.tolist())
         if n
     ]
+    by_corpus = {
+        name: {"loss": x / n, "perplexity": float(np.exp(x / n)), "tokens": int(n)}
+        for name, (x, n) in zip(ends, of_corpora.T.tolist(), strict=False)
+        if n
+    }
     bits = loss * total / math.log(2) / size if size else None
-    return Perplexity(length, loss, float(np.exp(loss)), bits, total, context / total, error, by_position)
+    return Perplexity(length, loss, float(np.exp(loss)), bits, total, context / total, error, by_position, by_corpus)
 
 
 def _tally(sums_and_counts: np.ndarray, bins: np.ndarray, losses: np.ndarray) -> None:

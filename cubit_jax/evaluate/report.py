@@ -38,7 +38,7 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
         run = groups[0].records[0].run
         data = ", ".join(source.label for source in run.config.data.sources().values())
         yield Heading(2, f"Trained on {data}" if run.facts["corpus"] else f"Imported: {run.folder.name}")
-        yield f"Tokenizer {run.config.data.tokenizer} ({run.facts.get('tokenizer')}), corpus {run.facts['corpus']}."
+        yield f"Tokenizer {run.tokenizer_name()} ({run.facts.get('tokenizer')}), corpus {run.facts['corpus']}."
         for (kind, basis), columns in _measures(groups).items():
             scored = [group for group in groups if any(map(group.figures, columns))]
             yield Heading(3, TITLES[kind])

@@ -3,17 +3,17 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from etils import epath
 
 from cubit_jax.config import Config
-from cubit_jax.errors import UserError
+from cubit_jax.errors import DamageError, UserError
 from cubit_jax.evaluate.results import VERSION
-from cubit_jax.train.files import is_run, resolve
-from cubit_jax.train.metrics import read_metrics
+from cubit_jax.train.divergence import divergence
+from cubit_jax.train.metrics import log_ends, read_metrics
 from cubit_jax.train.run import Run
 
 # These keys change how a run is watched. The fingerprints in run.json stand for the data and the tokenizer.
@@ -44,23 +44,16 @@ class Measure(NamedTuple):
 class Record:
     run: Run
     lines: list[dict[str, Any]]
-    finished: bool
+    state: Literal["finished", "unfinished", "diverged"]
     figures: dict[Measure, float]  # At the last step. NaN stands for any value that was not finite.
     notes: list[str]
 
+    @property
+    def finished(self) -> bool:
+        return self.state == "finished"
+
     def series(self, key: str) -> dict[int, dict[str, Any]]:
         return {line["step"]: line for line in self.lines if key in line}
-
-
-def find_runs(paths: Sequence[str]) -> list[epath.Path]:
-    """A folder that is not a run stands for the runs directly inside it."""
-    found = []
-    for folder in map(resolve, paths):
-        inside = [folder] if is_run(folder) else sorted(folder.iterdir()) if folder.is_dir() else []
-        if not (runs := [path for path in inside if is_run(path)]):
-            raise UserError(f"{folder} is neither a run folder nor a folder of runs: no run.json was found")
-        found += runs
-    return list(dict.fromkeys(found))
 
 
 def read_record(folder: epath.Path) -> Record:
@@ -69,7 +62,7 @@ def read_record(folder: epath.Path) -> Record:
     except UserError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{folder} has a damaged run.json, log or results file ({error!r}). Restore it") from None
+        raise DamageError(f"{folder} has a damaged run.json, log or results file ({error!r}).") from None
 
 
 def _record(run: Run) -> Record:
@@ -79,29 +72,36 @@ def _record(run: Run) -> Record:
     results = [(path.name.split("-")[0], json.loads(path.read_bytes())) for path in files]
     if any(content["version"] > VERSION for _, content in results):
         raise UserError(f"{run.folder}/results is from a newer cubit-jax: upgrade")
-    last = next((line for line in reversed(lines) if "loss" in line), {"step": 0})
+    ends, notes = log_ends(run.folder), []
+    step = ends.step
     if run.facts["corpus"] is None:  # Imported, so not trained here.
-        last = {"step": max((content["step"] for _, content in results), default=0)}
-    elif last["step"] < train.steps or last.get("skipped"):
-        why = "its loss was not finite at" if last.get("skipped") else "it has logged"
-        note = f"{name} is unfinished, so it is not ranked: {why} step {last['step']:,} of {train.steps:,}."
-        return Record(run, lines, False, {}, [note])
-    figures, notes = {}, []
+        step = max((content["step"] for _, content in results), default=0)
+    elif how := divergence(ends, vars(train)):
+        return Record(run, lines, "diverged", {}, [f"{name} diverged, so it is not ranked: {how}."])
+    elif step < train.steps:
+        note = f"{name} is unfinished, so it is not ranked: it has logged step {step:,} of {train.steps:,}."
+        return Record(run, lines, "unfinished", {}, [note])
+    if (saved := run.facts["checkpoint"]) and saved["step"] == step and saved["weights"]:
+        own = [(kind, x) for kind, x in results if x["step"] != step or x.get("weights") in (None, saved["weights"])]
+        if len(own) < len(results):
+            notes.append(f"{name} holds results that were measured on other weights, which are left out.")
+        results = own
+    figures = {}
     scored = min(train.validation_batches * data.batch_size * data.seq_len, data.validation_tokens)
     for line in lines:
-        if line["step"] == last["step"] and "validation_loss" in line:
+        if line["step"] == step and "validation_loss" in line:
             basis = f"up to {scored:,} of {data.validation_tokens:,} validation tokens, at the training length"
             figures[Measure("validation_loss", basis, data.seq_len)] = line["validation_loss"]
     for kind, content in results:
-        if content["step"] == last["step"]:
+        if content["step"] == step:
             figures |= dict(_figures(kind, content))
-    if results and all(content["step"] != last["step"] for _, content in results):
+    if results and all(content["step"] != step for _, content in results):
         notes.append(f"{name} was evaluated only before its last step. Evaluate it again.")
     for change in run.facts.get("changes", ()):
         if change["step"] and not change["change"].startswith(WATCHING + RUNNING):
             notes.append(f"{name} changed at step {change['step']:,}: {change['change']}.")
     finite = {key: float(x) if x is not None and math.isfinite(x) else math.nan for key, x in figures.items()}
-    return Record(run, lines, True, finite, notes)
+    return Record(run, lines, "finished", finite, notes)
 
 
 def _figures(kind: str, content: dict[str, Any]) -> Iterator[tuple[Measure, float | None]]:
@@ -114,3 +114,6 @@ def _figures(kind: str, content: dict[str, Any]) -> Iterator[tuple[Measure, floa
             part = f", the last {content['last']:,} of every {content['span']:,}" if content["last"] else ""
             basis = f"{row['tokens']:,} tokens of stream {content['stream'][:12]}{part}"
             yield Measure("loss", basis, int(row["length"]), content["tokenizer"]), row["loss"]
+            for corpus, own in (row.get("by_corpus") or {}).items():
+                within = f"{basis}, of which {own['tokens']:,} are from {corpus}"
+                yield Measure("loss", within, int(row["length"]), content["tokenizer"]), own["loss"]

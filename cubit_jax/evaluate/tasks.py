@@ -81,12 +81,12 @@ def scores(report: dict[str, Any]) -> list[dict[str, Any]]:
 def keep_scores(run: str | PathLike[str], model: CubitLM, limit: int | None, rows: list[dict[str, Any]]) -> None:
     settings = [sorted({(row["task"], row["fingerprint"]) for row in rows}), model.max_length]
     cut = {} if model.max_length == model.trained.config.data.seq_len else {"max_length": model.max_length}
-    keep(run, "tasks", model.trained.step, settings, {"limit": limit, **cut, "results": rows})
+    keep(run, "tasks", model.trained, settings, {"limit": limit, **cut, "results": rows})
 
 
 def write_samples(report: dict[str, Any], path: Path) -> None:
     """JSON Lines: each item as the harness logs it, with its requests and the model's answers."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("x") as file:
+    with path.open("x", encoding="utf-8") as file:
         for task, samples in report["samples"].items():
             file.writelines(json.dumps({"task": task} | sample, default=str) + "\n" for sample in samples)

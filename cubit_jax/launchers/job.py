@@ -34,9 +34,10 @@ class Job:
 def portable_config(config: str, overrides: Sequence[str]) -> list[str]:
     """Checks a config, and spells out its YAML files: they may be absent, or edited, when a worker starts."""
     from cubit_jax.config import load_config
-    from cubit_jax.presets import as_overrides, dotted, read_config
+    from cubit_jax.presets import as_overrides, check_has_corpus, dotted, read_config, read_layers
 
     load_config(config, overrides)
+    check_has_corpus(read_layers(config), overrides)
     if not any(Path(part).is_file() for part in (config, *config.split("+"))):
         return [config, *overrides]
     return ["default", *as_overrides(dotted(read_config(config))), *overrides]

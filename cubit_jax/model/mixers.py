@@ -34,6 +34,8 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Tokens, segment_ids: Int[Array, "batch time"] | None = None, *, context: Context | None = None
     ) -> Tokens:
+        if context is not None and segment_ids is not None and segment_ids is not context.segment_ids:
+            raise ValueError("a context has segment_ids of its own: give them to the Context, and not beside it")
         context = context or Context(self.config, jnp.arange(x.shape[1]), segment_ids)
         q, k = context.rotate(self.split(self.q(x))), context.rotate(self.split(self.k(x)))
         u = self.coefficients(context, x, q, k, self.split(self.v(x)))

@@ -88,4 +88,4 @@ def advice(implementation: Implementation, case: Case, mesh: AbstractMesh) -> st
         return None
     if device.local is None or verdict.load(device.local):
         return None
-    return "Run `cubit check` once on this GPU: if mosaic_gpu passes, runs use it, for steps estimated 15-45% shorter."
+    return "Run `cubit check` once on this GPU: if mosaic_gpu passes, runs use it, for steps estimated 25% shorter."

@@ -1,21 +1,30 @@
 """Orbax checkpoints: asynchronous, atomic, and checked when they are read."""
 
+import gc
+import logging
 import re
+import sys
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl import logging as absl_logging
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
-from cubit_jax.errors import UserError
+from cubit_jax.data.tokenizer import digest
+from cubit_jax.errors import DAMAGE, PASSING, DamageError, PassingError, UserError
 from cubit_jax.paths import is_remote
-from cubit_jax.train.cluster import gather, is_leader, say
+from cubit_jax.train.cluster import distributed_id, from_leader, gather, say
+from cubit_jax.train.damage import causes, shows_damage
+from cubit_jax.train.files import saved_steps
 from cubit_jax.train.mesh import leaf_names
 
 VERSION = 1
@@ -25,6 +34,7 @@ Parts = dict[str, Any]  # Trees of arrays that can be read apart: "params" and "
 
 # Each of Orbax's threads logs the traceback of a failed save, which `Saver` then reports once.
 absl_logging.get_absl_logger().addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))
+warnings.filterwarnings("ignore", "coroutine .Store._get_array_metadatas. was never awaited")  # After a failed read.
 
 
 def _named(parts: Parts) -> Parts:
@@ -53,68 +63,138 @@ def _context(folder: epath.Path, alone: bool = False) -> ocp.Context:
     if is_remote(folder):
         context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
     if alone:  # No barrier: only one process may find that its part is damaged.
-        context.multiprocessing.active_processes = {jax.process_index()}
-        context.multiprocessing.primary_host = jax.process_index()
+        context.multiprocessing.active_processes = {distributed_id()}
+        context.multiprocessing.primary_host = distributed_id()
     return context
 
 
-def saved_steps(run: epath.Path) -> list[int]:
-    folder = run / "checkpoints"
-    paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
-    return sorted(int(path.name) for path in paths if not is_remote(run) or (path / "commit_success.txt").exists())
+class Checkpoint(NamedTuple):
+    step: int
+    parts: Parts
+    notes: dict[str, Any]  # The plain data saved with the arrays.
+
+    @property
+    def weights(self) -> str:
+        return _fingerprint(self.notes)
 
 
-def read(run: epath.Path, step: int, shapes: Parts) -> tuple[Parts, dict[str, Any]]:
-    """The arrays, laid out as `shapes` asks, and the plain data saved with them."""
-    path, wanted, problem = run / "checkpoints" / str(step), _named(shapes), None
+def _fingerprint(notes: dict[str, Any]) -> str:
+    return digest(notes["checksums"]["params"])
+
+
+def agreed_steps(run: epath.Path) -> list[int]:
+    """The saved steps as the leader sees them. Other hosts may have older listings."""
+    return from_leader(saved_steps(run))
+
+
+def read(run: epath.Path, step: int, shapes: Parts) -> Checkpoint:
+    """The arrays, laid out as `shapes` asks. It is damage only if a second read shows it too."""
+    with _quietly():
+        with suppress(DamageError):
+            return _read(run, step, shapes)
+        return _read(run, step, shapes)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """When a read fails, each of Orbax's tasks prints a traceback, some only as they are collected."""
+    hook, level = sys.unraisablehook, logging.root.manager.disable
+    sys.unraisablehook = lambda _: None
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    except Exception:
+        time.sleep(0.2)  # For the reads that are still under way.
+        gc.collect()
+        raise
+    finally:
+        sys.unraisablehook = hook
+        logging.disable(level)
+
+
+def _read(run: epath.Path, step: int, shapes: Parts) -> Checkpoint:
+    path, wanted = run / "checkpoints" / str(step), _named(shapes)
+    code, problem = 0, "on another process"
     try:
         with _context(run, alone=True):
             notes: Any = ocp.checkpointables_metadata(path).custom_metadata
+            if not isinstance(notes, dict) or not {"version", "checksums"} <= notes.keys():
+                raise DamageError("its metadata is missing")
             if notes["version"] > VERSION:
                 raise UserError(f"{path} was written by a newer cubit-jax: upgrade")
             named = ocp.load_checkpointables(path, wanted)
     except UserError:
         raise
-    except Exception as error:  # Orbax and TensorStore report damage in many ways.
-        problem = f"{type(error).__name__}: {error!s:.200}"
-    if gather(problem is not None).any():
-        raise OSError(f"{path} cannot be read ({problem or 'on another process'})")
-    if _checksums(named) != {part: notes["checksums"][part] for part in named}:
-        raise OSError(f"{path} does not match its checksums")
+    except Exception as error:  # Orbax and TensorStore fail in many ways.
+        code, problem = DAMAGE if shows_damage(error, path) else PASSING, f"{causes(error)[-1]!r:.300}"
+    codes = gather(np.int32(code))
+    if PASSING in codes:
+        raise PassingError(
+            f"{path} could not be read ({problem}).\nNothing shows it to be damaged, so it stays. "
+            "To go back to the checkpoint before it, move it out of that folder."
+        )
+    if DAMAGE in codes:
+        raise DamageError(f"{path} is damaged ({problem}).")
+    if _checksums(named) != {part: notes["checksums"].get(part) for part in named}:
+        raise DamageError(f"{path} does not match its checksums.")
     leaves = {part: [named[part][name] for name in wanted[part]] for part in shapes}
-    return {part: jax.tree.unflatten(jax.tree.structure(shapes[part]), leaves[part]) for part in shapes}, notes
+    parts = {part: jax.tree.unflatten(jax.tree.structure(shapes[part]), leaves[part]) for part in shapes}
+    return Checkpoint(step, parts, notes)
 
 
-def read_latest(run: epath.Path, shapes: Parts, set_aside: bool = False) -> tuple[int, Parts, dict[str, Any]]:
-    """The newest checkpoint that is whole. Nothing is set aside unless there is one."""
-    damaged = {}
-    for step in reversed(saved_steps(run)):
+def read_latest(run: epath.Path, shapes: Parts) -> tuple[Checkpoint, dict[int, DamageError]]:
+    """The newest checkpoint that is whole, and the damaged ones after it. Training may be deleting them meanwhile."""
+    steps, damaged = agreed_steps(run), dict[int, DamageError]()
+    while untried := [step for step in steps if step not in damaged]:
         try:
-            parts, notes = read(run, step, shapes)
-            break
-        except OSError as error:
-            say(f"Checkpoint {step} is damaged: {error}")
-            damaged[run / "checkpoints" / str(step)] = error
-    else:
-        raise UserError(f"{run} has no whole checkpoint" + ("; restore one from a copy" if damaged else " yet"))
-    for path in damaged if set_aside and is_leader() else ():
-        aside = run / "damaged" / f"{path.name}-{time.time_ns()}"
-        aside.parent.mkdir(exist_ok=True)
-        aside.with_suffix(".txt").write_text(f"{damaged[path]}\n")  # On object storage, this makes the folder.
-        path.rename(aside)
-        say(f"Set {path} aside as {aside}")
-    return step, parts, notes
+            return read(run, untried[-1], shapes), damaged
+        except (DamageError, PassingError) as error:
+            if (now := agreed_steps(run)) != steps:
+                steps = now
+            elif isinstance(error, PassingError):
+                raise
+            else:
+                say(f"Checkpoint {untried[-1]} is damaged: {error}")
+                damaged[untried[-1]] = error
+    if damaged:
+        raise DamageError(f"{run} has no whole checkpoint.")
+    raise UserError(f"{run} has no checkpoint")
+
+
+class _Saving(threading.Thread):
+    """Waits for a save. Orbax keeps a thread and three open files for each, until it is asked for the result."""
+
+    def __init__(self, response: ocp.AsyncResponse, step: int, weights: str) -> None:
+        super().__init__(daemon=True)
+        self._response, self.step, self.weights = response, step, weights
+        self.error: BaseException | None = None
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self._response.result()
+        except BaseException as error:
+            self.error = error
 
 
 class Saver:
-    """Keeps the latest `keep` checkpoints, and those at multiples of any of `milestones`."""
+    """Keeps the latest `keep` checkpoints, and those at multiples of any of `milestones`.
 
-    def __init__(self, run: epath.Path, keep: int, milestones: Sequence[int] = ()) -> None:
+    `on_saved` gets the step and the weights' fingerprint of each checkpoint that is whole, on the caller's thread.
+    """
+
+    def __init__(
+        self,
+        run: epath.Path,
+        keep: int,
+        milestones: Sequence[int] = (),
+        on_saved: Callable[[int, str], None] = lambda step, weights: None,
+    ) -> None:
         policies = ocp.training.preservation_policies
         self._folder = run / "checkpoints"
-        self._saving: ocp.AsyncResponse | None = None
+        self._on_saved = on_saved
+        self._saving: _Saving | None = None
         kept: Any = policies.AnyPreservationPolicy([policies.LatestN(keep), *map(policies.EveryNSteps, milestones)])
-        gather(True)  # The leader has finished moving damaged checkpoints.
         self._orbax = ocp.training.Checkpointer(
             self._folder,
             context=_context(run),
@@ -127,27 +207,36 @@ class Saver:
         """Returns once the arrays are copied from the devices."""
         named = _named(parts)
         notes = notes | {"version": VERSION, "checksums": _checksums(named)}
+        self._finish()
         with self._explained():
+            response = self._orbax.save_checkpointables_async(step, named, force=True, custom_metadata=notes)
+        self._saving = _Saving(response, step, _fingerprint(notes))
+
+    def poll(self) -> None:
+        """Raises if a save has failed. It does not wait."""
+        if self._saving and not self._saving.is_alive():
             self._finish()
-            self._saving = self._orbax.save_checkpointables_async(step, named, force=True, custom_metadata=notes)
 
     def close(self) -> None:
+        self._finish()
         with self._explained():
-            self._finish()
             self._orbax.close()
 
     def _finish(self) -> None:
-        """Orbax keeps a thread and three open files for each save, until it is asked for the result."""
         saving, self._saving = self._saving, None
         if saving:
-            saving.result()
+            saving.join()
+            with self._explained():
+                if saving.error:
+                    raise saving.error
+            self._on_saved(saving.step, saving.weights)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            raise OSError(
+            raise PassingError(
                 f"could not save a checkpoint in {self._folder}: {error!s:.500}\n"
-                "Earlier checkpoints are intact. Check for a full disk, then run the same command to resume."
+                "Earlier checkpoints are intact. Check for a full disk."
             ) from error

@@ -12,9 +12,9 @@ from safetensors import numpy as safetensors
 
 from cubit_jax.config import Config, validate
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.errors import DamageError, UserError
 from cubit_jax.model.language_model import Params
-from cubit_jax.train.files import write_whole
+from cubit_jax.train.files import read_object, write_whole
 
 FORMAT, VERSION = "cubit-jax", 1
 
@@ -25,11 +25,8 @@ def _name(path: tuple[Any, ...]) -> str:
 
 def description(folder: epath.Path) -> dict[str, Any] | None:
     """The contents of config.json, if `folder` is an export."""
-    try:
-        found = json.loads((folder / "config.json").read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
-        return None
-    if not isinstance(found, dict) or found.get("format") != FORMAT:
+    found = read_object(folder / "config.json")
+    if found.get("format") != FORMAT:
         return None
     if found.get("version") != VERSION or not isinstance(found.get("step"), int):
         raise UserError(f"{folder}/config.json is damaged, or from a newer cubit-jax: restore it, or upgrade")
@@ -74,7 +71,7 @@ def read(folder: epath.Path, described: dict[str, Any], shapes: Params) -> tuple
         if misfits := set(wanted.items()) ^ {(name, x.shape) for name, x in tensors.items()}:
             raise ValueError(f"the tensor {min(misfits)[0]} does not fit the model in config.json")
     except (FileNotFoundError, SafetensorError, ValueError) as error:
-        raise UserError(f"{folder} is damaged or incomplete: {error}. Copy or export it again") from None
+        raise DamageError(f"the export {folder} is damaged or incomplete: {error}.") from None
 
     def put(path: tuple[Any, ...], x: Any) -> jax.Array:
         return jax.make_array_from_callback(x.shape, x.sharding, tensors.pop(_name(path)).astype(x.dtype).__getitem__)

@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 
 from cubit_jax.config import validate
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.errors import PassingError, UserError
 from cubit_jax.model.llama import llama_config, llama_params
 from cubit_jax.train import checkpoint
-from cubit_jax.train.files import is_run, resolve
+from cubit_jax.train.files import is_run, resolve, saved_steps
 from cubit_jax.train.run import Run, check_free_or_ours
 
 
@@ -23,8 +23,10 @@ def import_model(source: str, run_dir: str) -> Run:
     """`source` is a folder or a hub name. Nothing is written until all of it has been read."""
     folder = resolve(run_dir)
     check_free_or_ours(folder)
-    if checkpoint.saved_steps(folder) or (is_run(folder) and Run.open(folder).facts["corpus"]):
+    if saved_steps(folder) or (is_run(folder) and Run.open(folder).facts["corpus"]):
         raise UserError(f"{folder} already holds a run. Choose another --run-dir")
+    if is_run(folder):
+        Run.open(folder).check_starts_afresh()
     try:
         theirs = _mapping(_fetch(source, "config.json"))
         data = {"tokenizer": str(folder), "seq_len": theirs.get("max_position_embeddings", 2048)}
@@ -38,7 +40,7 @@ def import_model(source: str, run_dir: str) -> Run:
         raise UserError(f"cannot import {source}: {error}") from None
     folder.mkdir(parents=True, exist_ok=True)
     run = Run.create(folder, config, tokenizer, None, {})
-    saver = checkpoint.Saver(folder, keep=1)
+    saver = checkpoint.Saver(folder, keep=1, on_saved=run.note_checkpoint)
     saver.save(0, {"params": params}, {})
     saver.close()
     return run
@@ -56,7 +58,9 @@ def _fetch(source: str, name: str, required: bool = True) -> Any:
             path = None
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             if required or not isinstance(error, errors.LocalEntryNotFoundError):  # Offline, only the cache answers.
-                raise ValueError(f"it is not a folder here, and the hub did not supply {name}:\n{error}") from None
+                status = getattr(getattr(error, "response", None), "status_code", None)
+                kind = ValueError if status in (400, 401, 403, 404) else PassingError
+                raise kind(f"it is not a folder here, and the hub did not supply {name}:\n{error}") from None
             path = None
     if path and path.is_file():
         return path

@@ -9,10 +9,10 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 from etils import epath
@@ -20,17 +20,16 @@ from etils import epath
 from cubit_jax.errors import UserError
 from cubit_jax.paths import is_remote
 from cubit_jax.progress import say
-from cubit_jax.train.cluster import abort
-from cubit_jax.train.files import write_whole
+from cubit_jax.train.files import read_object, write_whole
 
+NAME = "lease.json"
 RENEW, EXPIRE = 3.0, 30.0
+_CLOCK_SKEW = 60
 
 
-def _read(path: epath.Path) -> dict[str, Any] | None:
-    try:
-        return json.loads(path.read_text())
-    except (FileNotFoundError, ValueError):
-        return None
+def read_lease(folder: epath.Path) -> dict[str, Any] | None:
+    lease = read_object(folder / NAME)
+    return lease if {"id", "machine", "pid"} <= lease.keys() else None
 
 
 def _machine() -> str:
@@ -39,10 +38,20 @@ def _machine() -> str:
     return f"{socket.gethostname()} {psutil.boot_time():.0f} {namespace}"
 
 
-def _alive(lease: dict[str, Any]) -> bool | None:
-    """Whether the holder runs, or None if that cannot be seen from here."""
+def _inode(folder: epath.Path) -> list[int] | str:
+    """On one machine, this tells a folder from a copy of it."""
+    if is_remote(folder):
+        return str(folder)
+    status = os.stat(folder)
+    return [status.st_dev, status.st_ino]
+
+
+def _alive(lease: dict[str, Any], folder: epath.Path) -> bool | None:
+    """Whether the holder runs, and in this very folder. None if that cannot be seen from here."""
     if lease["machine"] != _machine():
         return None
+    if lease.get("folder") not in (None, _inode(folder)):
+        return None  # A copy, or the same folder through another mount.
     try:
         process = psutil.Process(lease["pid"])
         return process.status() != psutil.STATUS_ZOMBIE and process.create_time() == lease["started"]
@@ -50,55 +59,82 @@ def _alive(lease: dict[str, Any]) -> bool | None:
         return False
 
 
-def _wait_until_free(path: epath.Path) -> None:
-    first, deadline = _read(path), time.monotonic() + EXPIRE
-    if first and _alive(first) is None:
-        say(f"Waiting up to {EXPIRE:.0f} s to see whether another job still uses {path.parent}")
-    while (lease := _read(path)) and (alive := _alive(lease)) is not False:
+def is_held(folder: epath.Path) -> bool:
+    """A quick answer, for a report. Where the holder cannot be seen, it relies on the clocks."""
+    if not (lease := read_lease(folder)):
+        return False
+    if (alive := _alive(lease, folder)) is not None:
+        return alive
+    with suppress(FileNotFoundError):
+        return time.time() - (lease.get("time") or (folder / NAME).stat().mtime) < EXPIRE + _CLOCK_SKEW
+    return False
+
+
+def _wait_until_free(folder: epath.Path) -> None:
+    first, deadline = read_lease(folder), time.monotonic() + EXPIRE
+    if first and _alive(first, folder) is None:
+        say(f"Waiting up to {EXPIRE:.0f} s to see whether another job still uses {folder}")
+    while (lease := read_lease(folder)) and (alive := _alive(lease, folder)) is not False:
         expired = time.monotonic() > deadline
         if lease != first or (expired and alive):
             holder = f"process {lease['pid']} on {lease['machine'].split()[0]}"
-            raise UserError(f"{path.parent} is in use by {holder}. Stop that job, or choose another --run-dir")
+            raise UserError(f"{folder} is in use by {holder}. Stop that job, or choose another --run-dir")
         if expired:
             return
         time.sleep(0.25)
 
 
-@contextmanager
-def lease(folder: epath.Path) -> Iterator[None]:
-    path, done, beats = folder / "lease.json", threading.Event(), count()
-    mine = {
-        "id": uuid.uuid4().hex,
-        "machine": _machine(),
-        "pid": os.getpid(),
-        "started": psutil.Process().create_time(),
-    }
+class Lease:
+    """Holds `folder` while it is entered. `on_lost` gets a message, on any thread, and must end the job at once."""
 
-    def write() -> None:
-        write_whole(path, json.dumps(mine | {"beat": next(beats)}))
+    def __init__(self, folder: epath.Path, on_lost: Callable[[str], NoReturn]) -> None:
+        self._folder, self._on_lost, self._id = folder, on_lost, uuid.uuid4().hex
+        self._beats, self._done = count(), threading.Event()
+        self._thread = threading.Thread(target=self._renew, daemon=True)
 
-    def taken() -> bool:
-        return (_read(path) or mine)["id"] != mine["id"]
+    def __enter__(self) -> "Lease":
+        self._folder.mkdir(parents=True, exist_ok=True)
+        _wait_until_free(self._folder)
+        self._write()
+        time.sleep(1 if is_remote(self._folder) else 0.1)  # Of two jobs that start at once, the later writer wins.
+        if not self._is_ours():
+            raise UserError(f"{self._folder} is in use by a job that has just started. Choose another --run-dir")
+        self._thread.start()
+        return self
 
-    def renew() -> None:
-        while not done.wait(RENEW):
-            with suppress(OSError):  # A full disk or a dropped connection: try again next time.
-                if taken():
-                    abort(f"another job has taken over {folder}", 2)
-                write()
+    def confirm(self) -> None:
+        """Call it before a write. It returns only if the folder is still this job's, and raises if it cannot tell."""
+        if not self._is_ours():
+            self._on_lost(f"another job has taken over {self._folder}")
 
-    folder.mkdir(parents=True, exist_ok=True)
-    _wait_until_free(path)
-    write()
-    time.sleep(1 if is_remote(folder) else 0.1)  # Of two jobs that start at once, the later writer wins.
-    if taken():
-        raise UserError(f"{folder} is in use by a job that has just started. Choose another --run-dir")
-    thread = threading.Thread(target=renew, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-        if not taken():
-            path.unlink(missing_ok=True)
+    def _is_ours(self) -> bool:
+        if lease := read_lease(self._folder):
+            return lease["id"] == self._id
+        # Someone has deleted the file. If the lease had expired by then, that may be a job that came and went.
+        return time.time() - self._renewed < EXPIRE
+
+    def _write(self) -> None:
+        now = time.time()
+        holder = {"machine": _machine(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+        lease = {"id": self._id, **holder, "folder": _inode(self._folder), "beat": next(self._beats), "time": now}
+        write_whole(self._folder / NAME, json.dumps(lease))
+        self._renewed = now
+
+    def _renew(self) -> None:
+        failing = False
+        while not self._done.wait(RENEW):
+            try:
+                self.confirm()
+                self._write()
+                failing = False
+            except Exception as error:  # A bucket's client has errors of its own.
+                if not failing:
+                    say(f"Could not renew {self._folder / NAME}, and will keep trying: {error}")
+                failing = True
+
+    def __exit__(self, *_: Any) -> None:
+        self._done.set()
+        self._thread.join(RENEW)
+        with suppress(Exception):  # A lease that is left behind only expires.
+            if not self._thread.is_alive() and self._is_ours():
+                (self._folder / NAME).unlink(missing_ok=True)

@@ -2,10 +2,10 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import jax
-from etils import epath
 from jax import Array
 
 from cubit_jax.ops import choice
@@ -13,12 +13,13 @@ from cubit_jax.progress import progress
 from cubit_jax.train.cluster import is_leader, say
 from cubit_jax.train.metrics import Metrics
 from cubit_jax.train.peak import peak_flops
+from cubit_jax.train.start import Start
 from cubit_jax.train.step import Trainer
 
 
 class Report:
-    def __init__(self, folder: epath.Path, trainer: Trainer, corpus_tokens: int | None, step: int, seconds: float):
-        config, model = trainer.config, trainer.model
+    def __init__(self, trainer: Trainer, begin: Start, corpus_tokens: int | None, confirm: Callable[[], None]):
+        config, model, step, seconds = trainer.config, trainer.model, begin.step, begin.seconds
         self.seconds = seconds
         """Time spent in steps and saves, over all the run's jobs. Compiling and validating are left out."""
         self._train, self._tokens = config.train, config.data.batch_size * config.data.seq_len
@@ -37,7 +38,7 @@ class Report:
         )
         if advice := choice.advice(config.model.implementation, trainer.cases[0], trainer.mesh.abstract_mesh):
             say(advice)
-        self._log = self._stack.enter_context(closing(Metrics(folder, step)))
+        self._log = self._stack.enter_context(closing(Metrics(begin.run.folder, step, confirm)))
         self._show = self._stack.enter_context(progress("step", config.train.steps, step, quiet=0))
 
     def resume_clock(self) -> None:
@@ -46,9 +47,10 @@ class Report:
     def step(self, step: int, metrics: dict[str, Array]) -> None:
         self.seconds += time.perf_counter() - self._ticked
         self.resume_clock()
-        if int(metrics["skipped"]):
+        if skipped := int(metrics["skipped"]):
             say(f"Step {step} is skipped: its loss or gradient is not finite")
-        if not self._log or (step % self._train.log_every and step not in (1, self._train.steps)):
+        due = skipped or step % self._train.log_every == 0 or step in (1, self._train.steps)
+        if not self._log or not due:
             return
         steps_a_second = (step - self._logged[0]) / (self.seconds - self._logged[1])
         self._logged, rate = (step, self.seconds), steps_a_second * self._tokens

@@ -2,9 +2,11 @@
 
 import io
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import yaml
@@ -12,66 +14,113 @@ from etils import epath
 
 from cubit_jax.config import Config, validate
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.errors import DamageError, UserError
 from cubit_jax.model import LanguageModel
-from cubit_jax.presets import read_yaml
+from cubit_jax.train import lease, metrics, stops
 from cubit_jax.train.files import is_run, resolve, write_whole
+from cubit_jax.train.record import VERSION, read_facts
 
-VERSION = 1
-_OURS = ("config.yaml", "metrics.jsonl", "checkpoints", "tokenizer.json", "validation.npz")
+_OURS = (
+    *("run.json", "config.yaml", "tokenizer.json", "tokenizer_config.json", "validation.npz"),
+    *("checkpoints", metrics.NAME, stops.NAME),
+)
 _FIXED = ("model.", "train.seed", "data.seq_len", "data.batch_size", "data.stream")
 _FREE = ("model.remat", "model.unroll", "model.implementation")
+_PREFACE = """\
+# The settings that this run last ran with. It is a valid CONFIG, and editing it does not change the run.
+# On another kind of device, add model.implementation=auto train.dtype=auto.
+"""
 
 
 @dataclass(frozen=True)
 class Run:
     folder: epath.Path
-    config: Config
-    facts: dict[str, Any]
-    """run.json: the format's version, fingerprints of the corpus and tokenizer, and a history of changes."""
+    config: Config  # As it was asked for. `facts["ran"]` has what its automatic values came to.
+    facts: dict[str, Any]  # The rest of run.json.
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> "Run":
         folder = resolve(path)
-        if not is_run(folder) or not (folder / "config.yaml").exists():
-            raise UserError(f"{folder} is not a run folder: it lacks run.json or config.yaml")
-        facts = read_yaml(folder / "run.json")
-        if not isinstance(facts, dict) or facts.get("version") != VERSION:
-            raise UserError(f"{folder}/run.json is damaged, or from a newer cubit-jax: restore it, or upgrade")
-        return cls(folder, validate(read_yaml(folder / "config.yaml")), facts)
+        facts = read_facts(folder)
+        return cls(folder, validate(facts.pop("config")), facts)
 
     @classmethod
     def create(
-        cls, folder: epath.Path, config: Config, tokenizer: Tokenizer, corpus: str | None, validation: dict[str, Any]
+        cls,
+        folder: epath.Path,
+        config: Config,
+        tokenizer: Tokenizer,
+        corpus: str | None,
+        validation: dict[str, Any],
+        ran: Mapping[str, Any] = {},
     ) -> "Run":
         """Describe a run that has no checkpoint yet."""
         parameters = LanguageModel.abstract(config.model).parameter_count()
-        facts = {"version": VERSION, "corpus": corpus, "tokenizer": tokenizer.fingerprint, "parameters": parameters}
-        run = cls(folder, config, facts | {"milestones": [], "changes": []}).changed(config, 0)
+        facts = {"corpus": corpus, "tokenizer": tokenizer.fingerprint, "parameters": parameters, "checkpoint": None}
+        run = cls(folder, config, facts | {"ran": {}, "milestones": [], "changes": []}).changed(config, 0, ran)
         run.save()
         tokenizer.save(folder)
-        np.savez(buffer := io.BytesIO(), *validation.values(), names=np.array(list(validation), str))
-        write_whole(folder / "validation.npz", buffer.getvalue())
+        run.save_validation(validation)
         return run
 
-    def save(self) -> None:
+    def _sections(self) -> dict[str, Any]:
         sections = self.config.model_dump(mode="json")
         if "tokenizer" not in self.config.data.model_fields_set:  # Unset means the store's, or else bytes.
             del sections["data"]["tokenizer"]
-        write_whole(self.folder / "run.json", json.dumps(self.facts, indent=2))
-        write_whole(self.folder / "config.yaml", yaml.safe_dump(sections, sort_keys=False))
+        return sections
+
+    def _save_record(self) -> None:
+        record = self.facts | {"version": VERSION, "config": self._sections()}
+        write_whole(self.folder / "run.json", json.dumps(record, indent=2))
+
+    def save(self) -> None:
+        self._save_record()
+        sections = self._sections()
+        for name, value in self.facts["ran"].items():
+            section, key = name.split(".")
+            sections[section][key] = value
+        write_whole(self.folder / "config.yaml", _PREFACE + yaml.safe_dump(sections, sort_keys=False))
+
+    def note_checkpoint(self, step: int, weights: str) -> None:
+        """Record the latest whole checkpoint, which is then known of even if it is deleted."""
+        replace(self, facts=self.facts | {"checkpoint": {"step": step, "weights": weights}})._save_record()
+
+    def save_validation(self, streams: dict[str, Any]) -> None:
+        np.savez(buffer := io.BytesIO(), *streams.values(), names=np.array(list(streams), str))
+        write_whole(self.folder / "validation.npz", buffer.getvalue())
+
+    def settings(self) -> dict[str, Any]:
+        """Every value by its dotted key, as it ran."""
+        return self.config.flat() | self.facts["ran"]
 
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(str(self.folder))
+        try:
+            tokenizer = load_tokenizer(str(self.folder))
+        except UserError:
+            tokenizer = None
+        if not tokenizer or tokenizer.fingerprint != self.facts["tokenizer"]:
+            raise DamageError(f"{self.folder}/tokenizer.json is missing, or is not the one that the run used.")
+        return tokenizer
+
+    def tokenizer_name(self) -> str:
+        if "tokenizer" in self.config.data.model_fields_set or "data.tokenizer" in self.facts["ran"]:
+            return self.settings()["data.tokenizer"]
+        return "bytes" if self.facts["tokenizer"] == load_tokenizer("bytes").fingerprint else "of its token store"
 
     def validation(self) -> dict[str, np.ndarray]:
         """The held-out token stream of each corpus."""
-        with np.load(io.BytesIO((self.folder / "validation.npz").read_bytes())) as arrays:
-            return {str(name): arrays[f"arr_{i}"] for i, name in enumerate(arrays["names"])}
+        path = self.folder / "validation.npz"
+        try:
+            with np.load(io.BytesIO(path.read_bytes())) as arrays:
+                return {str(name): arrays[f"arr_{i}"] for i, name in enumerate(arrays["names"])}
+        except (FileNotFoundError, BadZipFile, EOFError, ValueError, KeyError, NotImplementedError):
+            raise DamageError(f"{path} is missing or damaged. The run's `cubit train` command rewrites it.") from None
 
     def differences(self, config: Config) -> dict[str, str]:
-        old, new = self.config.flat(), config.flat()
-        return {key: f"{key} was {old[key]}, now {new[key]}" for key in new if new[key] != old[key]}
+        """To name the value that an automatic setting came to is no change."""
+        old, ran, new = self.config.flat(), self.settings(), config.flat()
+        changed = [key for key in new if new[key] not in (old[key], ran[key])]
+        return {key: f"{key} was {old[key]}, now {new[key]}" for key in changed}
 
     def check_resumes(self, config: Config, tokenizer: Tokenizer, corpus: str) -> None:
         """Refuse whatever would make the rest of the run another experiment."""
@@ -89,16 +138,35 @@ class Run:
                 "Undo that, or choose a new --run-dir; train.init_from starts a new run from this one's weights."
             )
 
-    def changed(self, config: Config, step: int) -> "Run":
+    def check_starts_afresh(self) -> None:
+        """For a run that has no checkpoint. If it once had, its log and results are not to be replaced."""
+        if self.facts["checkpoint"] or (self.folder / "results").exists():
+            raise UserError(
+                f"{self.folder} holds the log of a run whose checkpoints are gone. Put them back to resume it. "
+                "To train afresh, choose a new --run-dir, or delete this one"
+            )
+
+    def changed(self, config: Config, step: int, ran: Mapping[str, Any]) -> "Run":
         """This run, going on from `step` with `config`. A milestone stays one when the setting changes."""
-        changes = [{"step": step, "change": text} for text in self.differences(config).values()]
+        texts, before = self.differences(config), self.facts["ran"]
+        for key, value in ran.items():
+            if key != "data.tokenizer" and before.get(key, value) != value:
+                texts[key] = f"{key} was {before[key]}, now {value}"
+        changes = self.facts["changes"] + [{"step": step, "change": text} for text in texts.values()]
         milestones = sorted({n for n in (*self.facts["milestones"], config.checkpoint.milestones) if n})
-        return Run(
-            self.folder, config, self.facts | {"milestones": milestones, "changes": self.facts["changes"] + changes}
-        )
+        return Run(self.folder, config, self.facts | {"ran": dict(ran), "milestones": milestones, "changes": changes})
 
 
 def check_free_or_ours(folder: epath.Path) -> None:
     """Refuse a folder in which a run would overwrite someone else's files."""
-    if not is_run(folder) and (found := [name for name in _OURS if (folder / name).exists()]):
+    if is_run(folder):
+        return
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Choose another --run-dir")
+    found = [name for name in _OURS if (folder / name).exists()]
+    if (folder / lease.NAME).exists() and not lease.read_lease(folder):
+        found.append(lease.NAME)
+    if "validation.npz" in found and "checkpoints" in found:
+        read_facts(folder)  # It is a run after all, and this says what became of its record.
+    if found:
         raise UserError(f"{folder} is not a run folder, but has {', '.join(found)}. Choose another --run-dir")

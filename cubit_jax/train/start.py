@@ -1,5 +1,6 @@
 """Where a job starts from: its seed, another run's weights, or its own last checkpoint."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,10 +8,12 @@ import numpy as np
 from etils import epath
 
 from cubit_jax.data.corpus import Corpus
-from cubit_jax.errors import UserError
+from cubit_jax.data.tokenizer import load_tokenizer
+from cubit_jax.errors import DamageError, UserError
 from cubit_jax.model.language_model import Params
-from cubit_jax.train import checkpoint, weights
+from cubit_jax.train import checkpoint, set_aside, weights
 from cubit_jax.train.cluster import gather, is_leader, say
+from cubit_jax.train.files import is_run
 from cubit_jax.train.optimizer import schedule
 from cubit_jax.train.run import Run
 from cubit_jax.train.step import State, Trainer
@@ -29,32 +32,81 @@ def parts(state: State) -> checkpoint.Parts:
     return {"params": state.params, "optimizer": state._replace(params={})}
 
 
-def start(folder: epath.Path, trainer: Trainer, corpus: Corpus) -> Start:
-    config = trainer.config
-    if not checkpoint.saved_steps(folder):
-        state = trainer.initial_state(_borrowed_weights(trainer, corpus))
-        if is_leader():
-            Run.create(folder, config, corpus.tokenizer, corpus.fingerprint, corpus.validation())
-        gather(True)
-        return Start(Run.open(folder), state)
-    run = Run.open(folder)
-    run.check_resumes(config, corpus.tokenizer, corpus.fingerprint)
-    step, saved, notes = checkpoint.read_latest(folder, parts(trainer.shapes), set_aside=True)
+def start(folder: epath.Path, trainer: Trainer, corpus: Corpus, confirm: Callable[[], None]) -> Start:
+    """`confirm` is the lease's."""
+    if checkpoint.agreed_steps(folder):
+        return _resume(Run.open(folder), trainer, corpus, confirm)
+    if is_leader() and is_run(folder):
+        Run.open(folder).check_starts_afresh()
+    state = trainer.initial_state(_borrowed_weights(trainer, corpus))
+    if is_leader():
+        ran, validation = _ran(folder, trainer, corpus), corpus.validation()
+        confirm()
+        Run.create(folder, trainer.config, corpus.tokenizer, corpus.fingerprint, validation, ran)
+    gather(True)
+    return Start(Run.open(folder), state)
+
+
+def _ran(folder: epath.Path, trainer: Trainer, corpus: Corpus) -> dict[str, str]:
+    """What the automatic settings came to."""
+    ran = {"model.implementation": trainer.implementation.split()[0], "train.dtype": trainer.model.dtype.name}
+    if "tokenizer" not in trainer.config.data.model_fields_set:
+        is_bytes = corpus.tokenizer.fingerprint == load_tokenizer("bytes").fingerprint
+        ran["data.tokenizer"] = "bytes" if is_bytes else str(folder)
+    return ran
+
+
+def _resume(old: Run, trainer: Trainer, corpus: Corpus, confirm: Callable[[], None]) -> Start:
+    config, folder = trainer.config, old.folder
+    old.check_resumes(config, corpus.tokenizer, corpus.fingerprint)
+    found, damaged = checkpoint.read_latest(folder, parts(trainer.shapes))
+    step, steps = found.step, old.config.train.steps
+    if config.train.steps <= step and config.train.steps != steps:
+        raise UserError(
+            f"{folder} has already reached step {step:,} of {steps:,}, so train.steps cannot be lowered to "
+            f"{config.train.steps:,}. For a shorter run, choose a new --run-dir"
+        )
+    run = old
     if step < config.train.steps:
-        say(f"Resuming from step {step}")
-        for text in run.differences(config).values():
-            say(f"Changed: {text}")
-        if (steps := run.config.train.steps) != config.train.steps:
-            old, new = schedule(run.config.optimizer, steps)(step), trainer.rate(step + 1)
-            say(
-                f"The learning rate follows the schedule of a {config.train.steps}-step run from here, so it "
-                f"moves from {old:.3g} to {new:.3g}. The result will differ from such a run's."
-            )
-        run = run.changed(config, step)
-        if is_leader():
+        run = old.changed(config, step, _ran(folder, trainer, corpus))
+        run.facts["checkpoint"] = {"step": step, "weights": found.weights}
+        _announce(old, run, step)
+    if is_leader():
+        confirm()
+        set_aside.checkpoints(folder, damaged)
+        if run is not old:
+            set_aside.later_work(old, step)
             run.save()
-    state = saved["optimizer"]._replace(params=saved["params"])
-    return Start(run, state, step, notes["seconds"], np.array(notes["cursors"], np.int64))
+        _mend(run, corpus, run.config.data.validation_tokens != old.config.data.validation_tokens)
+    gather(True)
+    state = found.parts["optimizer"]._replace(params=found.parts["params"])
+    return Start(run, state, step, found.notes["seconds"], np.array(found.notes["cursors"], np.int64))
+
+
+def _announce(old: Run, new: Run, step: int) -> None:
+    say(f"Resuming from step {step}")
+    for change in new.facts["changes"][len(old.facts["changes"]) :]:
+        say(f"Changed: {change['change']}")
+    if (steps := new.config.train.steps) != old.config.train.steps:
+        before = schedule(old.config.optimizer, old.config.train.steps)(step)
+        after = schedule(new.config.optimizer, steps)(step + 1)
+        say(
+            f"The learning rate follows the schedule of a {steps}-step run from here, so it "
+            f"moves from {before:.3g} to {after:.3g}. The result will differ from such a run's."
+        )
+
+
+def _mend(run: Run, corpus: Corpus, other_validation: bool) -> None:
+    """The corpus and the tokenizer are known to be the run's own, so its copies of them can be made again."""
+    try:
+        run.tokenizer()
+        run.validation()
+    except DamageError:
+        say("The run's tokenizer or validation tokens were missing or damaged, and are written again.")
+        corpus.tokenizer.save(run.folder)
+        other_validation = True
+    if other_validation:
+        run.save_validation(corpus.validation())
 
 
 def _borrowed_weights(trainer: Trainer, corpus: Corpus) -> Params | None:

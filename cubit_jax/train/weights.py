@@ -1,15 +1,17 @@
 """Opens a trained model, from a run folder or an export."""
 
 import os
+from dataclasses import replace
 from os import PathLike
 from typing import NamedTuple
 
 import jax
+from etils import epath
 from jax.sharding import Mesh
 
 from cubit_jax.config import Config, MeshConfig
 from cubit_jax.data.tokenizer import Tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.errors import DamageError, PassingError, UserError
 from cubit_jax.model import LanguageModel
 from cubit_jax.train import checkpoint, exports
 from cubit_jax.train.files import is_run, resolve
@@ -24,6 +26,7 @@ class Trained(NamedTuple):
     config: Config
     mesh: Mesh
     step: int
+    weights: str = ""  # A fingerprint, for a run's checkpoint.
 
 
 def _mesh_for_reading(config: Config) -> Mesh:
@@ -42,19 +45,28 @@ def load(path: str | PathLike[str], step: int | None = None, mesh: Mesh | None =
     if not is_run(folder) and (folder / "config.json").exists() and not (exported := exports.description(folder)):
         raise UserError(f"{folder} is neither a run folder nor an export. `cubit import` reads a Hugging Face model")
     config = exports.read_config(exported) if exported else Run.open(folder).config
+    if config.model.implementation in ("flash", "mosaic_gpu"):  # These suited the devices that it trained on.
+        config = config.model_copy(update={"model": replace(config.model, implementation="auto")})
     mesh = mesh or _mesh_for_reading(config)
     model = LanguageModel.abstract(config.model, compute_dtype(config))
     shapes = {"params": place(model.params(), mesh)}
-    if step is not None and step not in (steps := [exported["step"]] if exported else checkpoint.saved_steps(folder)):
+    if step is not None and step not in (steps := [exported["step"]] if exported else checkpoint.agreed_steps(folder)):
         raise UserError(f"{folder} has no checkpoint at step {step}; it has {steps}")
     if exported:
         params, tokenizer = exports.read(folder, exported, shapes["params"])
         return Trained(model.with_params(params), tokenizer, config, mesh, exported["step"])
-    if step is None:
-        step, parts, _ = checkpoint.read_latest(folder, shapes)
-    else:
-        parts, _ = checkpoint.read(folder, step, shapes)
-    return Trained(model.with_params(parts["params"]), Run.open(folder).tokenizer(), config, mesh, step)
+    found = checkpoint.read_latest(folder, shapes)[0] if step is None else _read_step(folder, step, shapes)
+    model, tokenizer = model.with_params(found.parts["params"]), Run.open(folder).tokenizer()
+    return Trained(model, tokenizer, config, mesh, found.step, found.weights)
+
+
+def _read_step(folder: epath.Path, step: int, shapes: checkpoint.Parts) -> checkpoint.Checkpoint:
+    try:
+        return checkpoint.read(folder, step, shapes)
+    except (DamageError, PassingError):
+        if step in checkpoint.agreed_steps(folder):
+            raise
+    raise UserError(f"{folder} has just deleted step {step}. checkpoint.milestones keeps steps for good")
 
 
 def export(path: str | PathLike[str], out: str | PathLike[str], step: int | None = None) -> Trained:

@@ -46,12 +46,12 @@ def log_probabilities(trained):
 
 @pytest.fixture
 def cubit(capsys):
-    """Runs a command. Returns its output, parsed after --json, or its message if it `fails`."""
+    """Runs a command. Returns its output, parsed after --json, or its message if it `fails`, with 2 or that code."""
 
     def run(*words, fails=False):
         capsys.readouterr()
         code, (out, err) = main(list(map(str, words))), capsys.readouterr()
-        assert code == (2 if fails else 0), err
+        assert code == (2 if fails is True else fails), err
         return err if fails else json.loads(out) if "--json" in words else out
 
     return run

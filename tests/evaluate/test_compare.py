@@ -12,7 +12,7 @@ from scipy import stats
 
 from cubit_jax.cli import main
 from cubit_jax.config import load_config
-from cubit_jax.errors import UserError
+from cubit_jax.errors import DamageError, UserError
 from cubit_jax.evaluate.compare import compare, gap
 
 ATTENTION = "model.mixer=attention"
@@ -177,5 +177,5 @@ def test_bad_folders_are_explained(tmp_path):
         compare([str(make(tmp_path / "a", version=2))])
     assert "has a damaged" not in str(refusal.value)
     (tmp_path / "a/results/perplexity-1.json").write_text("{")
-    with pytest.raises(UserError, match="damaged"):
+    with pytest.raises(DamageError, match="damaged"):
         compare([str(tmp_path)])

@@ -55,18 +55,18 @@ def test_only_an_earlier_export_is_overwritten(cubit, export, random_run, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "message", "code"),
     [
-        ({"version": 2}, "newer"),
-        ({"sha256": "0"}, "sha256"),
-        ({"tokenizer": "0"}, "tokenizer"),
-        ({"model": {"layers": 2, "width": 16, "heads": 2, "vocab_size": 260}}, "does not fit"),
-        ({"model": {}}, "vocab_size"),
+        ({"version": 2}, "newer", 2),
+        ({"sha256": "0"}, "sha256", 3),
+        ({"tokenizer": "0"}, "tokenizer", 3),
+        ({"model": {"layers": 2, "width": 16, "heads": 2, "vocab_size": 260}}, "does not fit", 3),
+        ({"model": {}}, "vocab_size", 2),
     ],
 )
-def test_a_damaged_or_newer_export_is_refused(cubit, export, change, message):
+def test_a_damaged_or_newer_export_is_refused(cubit, export, change, message, code):
     (export / "config.json").write_text(json.dumps(json.loads((export / "config.json").read_text()) | change))
-    assert message in cubit("generate", export, fails=True)
+    assert message in cubit("generate", export, fails=code)
 
 
 def test_the_package_imports_without_jax():

@@ -9,6 +9,7 @@ from cubit_jax.config import MeshConfig
 from cubit_jax.evaluate.perplexity import perplexities
 from cubit_jax.train import weights
 from cubit_jax.train.mesh import make_mesh
+from cubit_jax.train.run import Run
 
 DOCUMENTS = ["Ridge regression, naïvely: 核.", "Hi", "A longer document, which crosses from one window to the next 🙂"]
 STREAM = np.array([token for text in DOCUMENTS for token in (256, *text.encode())])
@@ -89,6 +90,7 @@ def test_results_are_kept_once_for_each_step_and_setting(cubit, random_run, trai
     stream = hashlib.sha256(np.load(run / "validation.npz")["arr_0"].astype("<i4").tobytes()).hexdigest()
     facts = {"version": 1, "data": "validation", "stream": stream, "tokenizer": trained.tokenizer.fingerprint}
     facts |= {"last": None, "span": 32}
+    assert kept[0].pop("weights") != kept[1].pop("weights") == trained.weights
     assert kept == [facts | {"step": 1, "results": first}, facts | {"step": 2, "results": latest}]
     shutil.rmtree(run / "results")
     (run / "results").touch()  # As good as read-only, and also for root.
@@ -106,3 +108,16 @@ def test_results_are_kept_once_for_each_step_and_setting(cubit, random_run, trai
 )
 def test_mistakes_are_named(cubit, random_run, words, message):
     assert message in cubit("eval", random_run, *words, fails=True)
+
+
+def test_a_limit_on_a_mixture_scores_every_corpus(cubit, random_run, tmp_path, log_probabilities):
+    run, rng = Run.open(shutil.copytree(random_run, tmp_path / "run")), np.random.default_rng(1)
+    streams = {name: np.r_[256, rng.integers(0, 256, size)] for name, size in (("a", 99), ("b", 4), ("c", 99))}
+    run.save_validation(streams)
+    (result,) = cubit("eval", run.folder, "--lengths", 64, "--max-tokens", 44, "--json")
+    assert {name: own["tokens"] for name, own in result["by_corpus"].items()} == {"a": 19, "b": 5, "c": 20}
+    joined = np.r_[streams["a"][:20], streams["b"], streams["c"][:20]]
+    losses = -log_probabilities(joined[:-1])[np.arange(44), joined[1:]]
+    wanted = [part.mean() for part in np.split(losses, [19, 24])]
+    assert [own["loss"] for own in result["by_corpus"].values()] == pytest.approx(wanted, rel=1e-5)
+    assert "corpus" in cubit("eval", run.folder, "--lengths", 64, "--max-tokens", 44)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from cubit_jax.model import Cubit, LanguageModel, ModelConfig
+from cubit_jax.model import Context, Cubit, LanguageModel, ModelConfig
 
 TINY = ModelConfig(layers=2, width=32, heads=2, vocab_size=50, implementation="dense")
 TOKENS = np.random.default_rng(0).integers(1, 50, (2, 24))
@@ -81,3 +81,10 @@ def test_keeping_the_sweeps_does_not_solve_again():
 def test_model_imports_without_the_data_libraries():
     hide = "import sys; sys.modules.update(dict.fromkeys(['grain', 'pydantic', 'zstandard', 'tensorflow_datasets']))"
     assert subprocess.run([sys.executable, "-c", f"{hide}; import cubit_jax.model"]).returncode == 0
+
+
+def test_segment_ids_beside_a_context_are_refused():
+    config = ModelConfig(width=16, heads=2)
+    mixer, ids = Cubit(config, rngs=nnx.Rngs(0)), jnp.array([[0, 0, 1, 1]])
+    with pytest.raises(ValueError, match="segment_ids of its own"):
+        mixer(jnp.ones((1, 4, 16)), ids, context=Context(config, jnp.arange(4)))

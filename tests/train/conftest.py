@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,11 +11,13 @@ import numpy as np
 import pytest
 
 from cubit_jax.config import load_config
+from cubit_jax.train.loop import train
 
 TINY = (
     "model.layers=1 model.width=32 model.heads=4 model.implementation=dense data.seq_len=32 data.batch_size=8 "
     "train.steps=60 train.log_every=1 train.validate_every=25 train.validation_batches=1 checkpoint.every=5"
 )
+SHORT = "train.steps=12", "checkpoint.every=4", "checkpoint.keep=2", "checkpoint.milestones=3"
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +34,18 @@ def tiny(settings):
     return lambda *overrides: load_config("demo", [*settings, *overrides])
 
 
+@pytest.fixture(scope="session")
+def finished(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    assert train(tiny(*SHORT), folder) == (12, 0)
+    return folder
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "moved")
+
+
 def _logged(folder, key="loss"):
     lines = []
     with suppress(FileNotFoundError):
@@ -44,15 +59,19 @@ def logged():
 
 
 class Job:
-    """Real processes of one `cubit` command. `prelude` is Python that the last of them runs first."""
+    """Real processes of one `cubit` command. `prelude` is Python that the last of them runs first.
 
-    def __init__(self, arguments, folder, processes=1, prelude=""):
+    They all run `everywhere`.
+    """
+
+    def __init__(self, arguments, folder, processes=1, prelude="", everywhere=""):
         self.folder, self.processes, self.logs = folder, [], []
         with socket.create_server(("127.0.0.1", 0)) as server:
             cluster = {"CUBIT_COORDINATOR": f"127.0.0.1:{server.getsockname()[1]}", "CUBIT_PROCESSES": str(processes)}
         for index in range(processes):
             env = os.environ | (cluster | {"CUBIT_PROCESS_ID": str(index)} if processes > 1 else {})
-            code = f"{prelude * (index == processes - 1)}\nfrom cubit_jax.cli import main; raise SystemExit(main())"
+            first = everywhere + prelude if index == processes - 1 else everywhere
+            code = f"{first}\nfrom cubit_jax.cli import main; raise SystemExit(main())"
             self.logs.append(folder.with_name(f"{time.time_ns()}.log"))
             with self.logs[-1].open("w") as log:
                 command = [sys.executable, "-c", code, *map(str, arguments)]

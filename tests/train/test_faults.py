@@ -7,8 +7,10 @@ import signal
 
 import numpy as np
 import pytest
+from etils import epath
 
-from cubit_jax.train.checkpoint import saved_steps
+from cubit_jax.train.files import saved_steps
+from cubit_jax.train.status import status
 
 slow = pytest.mark.slow
 SLOWLY = (  # Leaves a test time to act between steps.
@@ -113,6 +115,90 @@ def test_one_process_in_trouble_ends_them_all(job, run, unbroken, place, fault):
     assert all(running.wait())
     assert {"1": "ZeroDivisionError", "t": "stalled while", "o": "process 0"}[fault[0]] in running.output
     assert saved_steps(run) == [50, 55] and not (run / "damaged").exists()
+
+
+SWAPPED = """
+import jax
+from jax._src import distributed
+join = jax.distributed.initialize
+def initialize(*args, **options):
+    join(*args, **options)
+    state = distributed.global_state
+    state.process_id = 1 - state.process_id
+    jax.devices()
+    state.process_id = 1 - state.process_id
+    assert jax.process_index() != state.process_id
+jax.distributed.initialize = initialize
+"""
+
+
+@slow
+def test_resuming_when_the_process_index_is_not_the_distributed_id(job, run, unbroken, assert_as_unbroken):
+    """As on a TPU slice."""
+    shutil.copytree(unbroken, run)
+    for step in 55, 60:
+        shutil.rmtree(run / "checkpoints" / str(step))
+    assert "Resuming from step 50" in job(run, processes=2, everywhere=SWAPPED).finish().output
+    assert saved_steps(run) == [50, 55, 60] and not (run / "damaged").exists()
+    assert_as_unbroken(1e-5)
+
+
+@slow
+def test_when_one_process_loses_its_data_all_save(job, run, logged, assert_as_unbroken):
+    prelude = (
+        "import itertools; from cubit_jax.train.feed import Feed; take, calls = Feed.__next__, itertools.count(1)\n"
+        "Feed.__next__ = lambda self: take(self) if next(calls) < 14 else open('/absent/corpus')\n"
+    )
+    running = job(run, processes=2, prelude=prelude)
+    assert running.wait()[1] == 75 and "/absent/corpus" in running.output
+    assert saved_steps(run)[-1] == logged(run)[-1][0] == 13
+    job(run).finish()
+    assert_as_unbroken(1e-5)
+
+
+@slow
+def test_a_disk_that_fills_under_tensorboard_ends_the_job_at_once(job, run):
+    prelude = "import tensorboardX.record_writer as r; r.open_file = lambda path: open('/dev/full', 'wb')"
+    running = job(run, "train.steps=100000", "checkpoint.every=100000", prelude=prelude)
+    assert running.wait() == [75] and "Traceback" not in running.output
+    assert "could not write the log" in running.output and "No space left" in status(epath.Path(run)).why_stopped
+
+
+@slow
+def test_a_live_run_can_be_watched_copied_and_read(job, command, run, tiny, logged):
+    live = job(run, "train.steps=100000", "checkpoint.keep=1", "checkpoint.every=1", prelude=SLOWLY)
+    live.until(lambda: saved_steps(run))
+    assert status(epath.Path(run)).state == "running"
+    for words in ["export", run, "--out", run.with_name("export")], ["eval", run, "--max-tokens", "40"]:
+        assert "Traceback" not in command(words, run).finish().output
+    live.processes[0].send_signal(signal.SIGSTOP)
+    copy = shutil.copytree(run, run.with_name("copy"))
+    live.processes[0].send_signal(signal.SIGCONT)
+    prelude = "from cubit_jax.train import lease; lease.EXPIRE = 1"
+    assert "Resuming" in job(copy, f"train.steps={logged(copy)[-1][0] + 2}", prelude=prelude).finish().output
+    live.until_step(logged(run)[-1][0] + 2).kill()
+    after = status(epath.Path(run))
+    assert after.state == "stopped" and after.why_stopped.startswith("killed")
+
+
+@slow
+def test_a_job_that_has_lost_its_lease_writes_no_more(job, run):
+    prelude = SLOWLY + "from cubit_jax.train import lease; lease.RENEW = 1000"
+    running = job(run, "train.steps=100000", "checkpoint.every=40", prelude=prelude).until_step(1)
+    (run / "lease.json").write_text(json.dumps({"id": "another", "machine": "elsewhere", "pid": 1}))
+    assert running.wait() == [2] and "taken over" in running.output
+    assert not list(run.glob("checkpoints/*")) and "another" in (run / "lease.json").read_text()
+
+
+@slow
+def test_the_c_locale(job, command, tmp_path, monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0"}.items():
+        monkeypatch.setenv(name, value)
+    run = job(tmp_path / "données", "train.steps=2").finish().folder
+    assert "café" in command(["generate", run, "--prompt", "café", "--max-tokens", "30"], run).finish().output
+    assert "données" in command(["status", run], run).finish().output
+    command(["compare", run, "--out", tmp_path / "report.md"], run).finish()
+    assert "données" in (tmp_path / "report.md").read_text()
 
 
 @slow

@@ -11,26 +11,13 @@ import psutil
 import pytest
 from etils import epath
 
-from cubit_jax.errors import UserError
+from cubit_jax.errors import DamageError, UserError
 from cubit_jax.train import checkpoint, files, lease, metrics, weights
 from cubit_jax.train.loop import train
 from cubit_jax.train.mesh import make_mesh, place
 from cubit_jax.train.report import Report
 from cubit_jax.train.step import Trainer
-
-SHORT = "train.steps=12", "checkpoint.every=4", "checkpoint.keep=2", "checkpoint.milestones=3"
-
-
-@pytest.fixture(scope="module")
-def finished(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished")
-    assert train(tiny(*SHORT), folder) == (12, 0)
-    return folder
-
-
-@pytest.fixture
-def run(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "moved")
+from tests.train.conftest import SHORT
 
 
 def arrays(folder, **options):
@@ -85,7 +72,7 @@ def test_a_checksum_is_the_sum_of_an_arrays_words_on_any_mesh(tiny):
 def test_nothing_is_touched_when_no_checkpoint_restores(tiny, run, finished, logged):
     for path in run.glob("checkpoints/*/params"):
         shutil.rmtree(path)
-    with pytest.raises(UserError, match="no whole checkpoint"):
+    with pytest.raises(DamageError, match="no whole checkpoint"):
         train(tiny(*SHORT), run)
     assert checkpoint.saved_steps(run) == [3, 6, 9, 12] and logged(run) == logged(finished)
 
@@ -113,13 +100,6 @@ def test_another_tokenizer_is_refused(tiny, finished, tmp_path):
     other.save(str(tmp_path / "tokenizer.json"))
     with pytest.raises(UserError, match="the tokenizer differs"):
         train(tiny(*SHORT, f"data.tokenizer={tmp_path}/tokenizer.json"), finished)
-
-
-def test_a_foreign_folder_is_refused(tiny, tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(UserError, match="not a run folder"):
-        train(tiny(), tmp_path)
-    assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
 def test_extending_on_another_mesh_with_saves_by_time(tiny, run, logged, capsys):
@@ -171,14 +151,3 @@ def test_the_protocol_for_object_storage(tiny, finished, tmp_path, logged, monke
 def test_another_object_store_is_refused(tiny):
     with pytest.raises(UserError, match="the one object store"):
         train(tiny(), "s3://bucket/run")
-
-
-def test_a_dead_jobs_lease_on_another_machine_is_waited_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRE", 0.6)
-    monkeypatch.setattr(lease, "RENEW", 0.05)
-    monkeypatch.setattr(lease, "_alive", lambda _: None)
-    (tmp_path / "lease.json").write_text(json.dumps({"id": "dead", "machine": "elsewhere", "pid": 1}))
-    folder = epath.Path(tmp_path)
-    with lease.lease(folder), pytest.raises(UserError, match="in use"), lease.lease(folder):
-        pass
-    assert not (tmp_path / "lease.json").exists()
