@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cubit_jax.dag import finish
 from cubit_jax.dag.executor import Executor, decode, encode, steer
 from cubit_jax.dag.graphs import least_variance_order, prune
 from cubit_jax.dag.update import Controls, Slopes, State, descend, slopes
@@ -145,12 +146,14 @@ def fit(
         for run in follow(covariance, allowed, l1, first_rho, block, every):
             part = min(np.log(run.controls.rho / first_rho) / np.log(1e11 / first_rho), 0.99)  # Most end near 1e10.
             report(int(100 * (index + part) / len(starts)), f"ρ {run.controls.rho:.0e}  h {run.here.h:.1e}")
-        ends.append(prune(np.asarray(run.state.weights)))
+        # A descent can stop far from the optimum, so it is trusted only for the order of the variables.
+        found = prune(np.asarray(run.state.weights))
+        ordered = allowed if allowed is not mask else mask & finish.in_its_order(found)
+        ends.append(finish.on_edges(covariance, ordered, l1, found))
     report(100, "")
 
     def objective(weights: np.ndarray) -> float:
         residual = weights - np.eye(p)
         return np.sum(residual * (covariance @ residual)) / 2 + l1 * np.abs(weights).sum()
 
-    weights = min(ends, key=objective)
-    return np.where(np.abs(weights) > threshold, weights, 0)
+    return finish.above(covariance, min(ends, key=objective), l1, threshold)

@@ -10,6 +10,7 @@ import pytest
 
 from cubit_jax.cli import main
 from cubit_jax.dag import solver
+from cubit_jax.dag.finish import lasso
 from cubit_jax.dag.graphs import prune, random_graph, score, simulate
 from cubit_jax.dag.table import edge_matrix, read_edges, read_table
 
@@ -102,7 +103,67 @@ def test_tables_as_people_save_them(content, tmp_path):
     assert names == NAMES and (data == DATA).all()
 
 
+def labelled(names, *labels):
+    return text([*names, *NAMES], [[*label, *row] for *label, row in zip(*labels, DATA, strict=True)])
+
+
+def summary(label, numbers):
+    return ",".join([label, *map(str, numbers)]) + "\n"
+
+
+DAYS = [f"day {i}" for i in range(500)]
+NOT_DATA = {
+    "'rownames'": labelled(["rownames"], range(1, 501)),
+    "'Unnamed: 0'": labelled(["", "Unnamed: 0"], range(500), range(500, 0, -1)),
+    "'trial'": labelled(["trial"], range(1, 501)),
+    "'patientId'": labelled(["patientId"], range(7000, 2000, -10)),
+    "'date'": labelled(["date"], np.arange("2020-01-01", 500, dtype="datetime64[D]")),
+    "Line 502, 'Total'": labelled([""], DAYS) + summary("Total", DATA.sum(0)),
+    "Line 503, 'Max'": labelled(["id"], range(500)) + summary("Mean", DATA.mean(0)) + summary("Max", DATA.max(0)),
+}
+
+
+@pytest.mark.parametrize("named", NOT_DATA)
+def test_labels_and_summaries_are_left_out_and_named(named, tmp_path, capsys):
+    (tmp_path / "t.csv").write_text(NOT_DATA[named])
+    names, data = read_table(tmp_path / "t.csv", 4)
+    assert names == NAMES and (data == DATA).all() and named in capsys.readouterr().err
+
+
+def assert_is_the_lasso_optimum(gram, moments, l1, weights):
+    pull, tolerance = moments - gram @ weights, 1e-9 * gram.max(initial=1)
+    np.testing.assert_allclose(pull[weights != 0], l1 * np.sign(weights[weights != 0]), atol=tolerance)
+    assert (np.abs(pull) <= l1 + tolerance).all()
+
+
+@pytest.mark.parametrize("l1", [0, 0.05, 3])
+def test_the_lasso_is_exact_from_any_start(l1):
+    rng = np.random.default_rng(0)
+    for size in range(12):
+        columns = rng.normal(size=(40, size + 1)) @ np.triu(rng.uniform(1, 2, (size + 1, size + 1)))
+        columns[:, 2:3] = columns[:, :1]  # Exactly collinear.
+        gram, moments = columns[:, :-1].T @ columns[:, :-1] / 40, columns[:, :-1].T @ columns[:, -1] / 40
+        assert_is_the_lasso_optimum(gram, moments, l1, lasso(gram, moments, l1, rng.normal(size=size)))
+
+
+def test_an_ill_conditioned_table_gets_its_edges_and_their_exact_weights():
+    rng = np.random.default_rng(2)
+    truth = np.triu(rng.random((9, 9)) < 0.8, 1) * rng.uniform(1, 2, (9, 9))
+    data = rng.normal(size=(5000, 9)) @ np.linalg.inv(np.eye(9) - truth)
+    found, covariance = solver.fit(data, l1=0.01), np.cov(data, rowvar=False, bias=True)
+    assert score(found, truth != 0).shd == 0
+    covariance /= covariance.diagonal().min()
+    for child, parents in enumerate(found.T != 0):
+        gram, moments = covariance[np.ix_(parents, parents)], covariance[parents, child]
+        assert_is_the_lasso_optimum(gram, moments, 0.01, found[parents, child])
+
+
 MISTAKES = {
+    "line 502 is the sum": [text(data=[*DATA + 3, (DATA + 3).sum(0).round(1)])],
+    "'year' counts up": [labelled(["year"], range(1500, 2000))],
+    "'subject_id' is named like an id": [labelled(["subject_id"], np.arange(500) // 5)],
+    "column 'mass' holds '0.5 kg'": [labelled(["mass"], [f"{i}.5 kg" for i in range(500)])],
+    "column 'group' holds 'a'": [labelled(["group"], "ab" * 250)],
     "'wet' is constant": [text(data=DATA * [1, 1, 0, 1] + 0.1)],
     "line 502: column 'sprinkler' is empty": [text() + "1,,3,4\n"],
     "line 502: column 'slip' is empty": [text() + "1,2,3\n"],
@@ -116,8 +177,8 @@ MISTAKES = {
     "named 'a'": [text("abac")],
     "column 2 has no name": [text(["a", "", "b", "c"])],
     "not UTF-8": [text().encode("utf-16")],
-    "limit is 500": [text([f"x{i}" for i in range(501)])],
-    "limit is 64": [text([f"x{i}" for i in range(65)]), "--engine", "transformer"],
+    "limit is 500": [text([f"x{i}" for i in range(501)], np.tile(DATA[:20], 126)[:, :501])],
+    "limit is 64": [text([f"x{i}" for i in range(70)]), "--engine", "transformer"],
     "'slip' varies": [text(data=DATA * [1, 1, 1, 1e4])],
     "'snow', which is not a column": [text(), "--forbid", "snow", "wet"],
     "would be overwritten": [text(), "--out", "./t.csv"],
