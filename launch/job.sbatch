@@ -4,12 +4,13 @@
 #SBATCH --signal=@@signal
 @@directives
 
-cd @@folder || exit 2
+cd @@folder || exit @@mistake
 host=127.0.0.1
 if ((SLURM_JOB_NUM_NODES > 1)); then
     host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 fi
 unset CUBIT_CLUSTER CUBIT_LOCAL_DEVICES
+export @@devices
 export CUBIT_COORDINATOR=$host:$((20000 + SLURM_JOB_ID % 10000))
 
 # shellcheck disable=SC2016  # Each task expands these for itself.

@@ -17,15 +17,17 @@ spec:
   completionMode: Indexed
   completions: @@nodes
   parallelism: @@nodes
-  backoffLimit: @@failures  # Counts pods, and one failure ends them all.
+  # One failure ends every pod. Counted over the whole Job, those of 7 pods would mean a back-off of ten minutes.
+  backoffLimitPerIndex: @@restarts
+  maxFailedIndexes: 0
   podFailurePolicy:
     rules:
-      - action: FailJob  # A mistake or a diverged run.
-        onExitCodes: {operator: In, values: [2]}
+      - action: FailJob  # A mistake, a diverged run or damaged data.
+        onExitCodes: {operator: In, values: @@final}
       - action: Ignore  # Preempted or evicted.
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
       - action: Ignore  # Saved and stopped along with such a pod.
-        onExitCodes: {operator: In, values: [143]}
+        onExitCodes: {operator: In, values: [@@stopped]}
   template:
     metadata:
       labels:
@@ -33,7 +35,9 @@ spec:
     spec:
       subdomain: @@name
       restartPolicy: Never
+      shareProcessNamespace: true  # As process 1, a worker would ignore SIGTERM while it waits for its peers.
       terminationGracePeriodSeconds: @@grace
+      tolerations: @@tolerations
       serviceAccountName: @@account
       volumes: @@volumes
       containers:
@@ -51,4 +55,5 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - @@devices
             - {name: CUBIT_CACHE, value: @@cache}

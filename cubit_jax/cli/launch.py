@@ -46,6 +46,7 @@ def register(commands: _SubParsersAction) -> None:
     add("--tpu", required=True, metavar="NAME", help="the slice")
     add("--zone", help="default: gcloud's")
     add("--project", help="default: gcloud's")
+    add("--tunnel-through-iap", action="store_true", help="reach VMs with no public address; needs gcloud's alpha")
     add("--python", default="python3", help="the interpreter on the VMs, from the home folder (default python3)")
     add("--setup", default="", metavar="SHELL", help="run on each VM before each start, to install the package")
     add("--recreate", metavar="SHELL", help="run here to get the slice back when it is preempted or missing")
@@ -75,7 +76,9 @@ def _slurm(job: Job, args: Namespace) -> None:
 
 
 def _tpu(job: Job, args: Namespace) -> int:
-    target = tpu.Slice(args.tpu, args.zone, args.project, args.python, args.setup, args.recreate)
+    target = tpu.Slice(
+        args.tpu, args.zone, args.project, args.python, args.setup, args.recreate, args.tunnel_through_iap
+    )
     if not args.dry_run:
         return tpu.launch(job, target)
     print(shlex.join(tpu.command(job, target)))

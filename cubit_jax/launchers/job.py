@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from cubit_jax.errors import BUG, MISTAKE
 from cubit_jax.paths import is_remote, shipped
 
 
@@ -43,10 +44,15 @@ def portable_config(config: str, overrides: Sequence[str]) -> list[str]:
     return ["default", *as_overrides(dotted(read_config(config))), *overrides]
 
 
+def device_variable(gpus: int) -> tuple[str, str]:
+    """Tells workers what was booked, so that they refuse to run on anything else."""
+    return ("CUBIT_ACCELERATOR", "gpu") if gpus else ("JAX_PLATFORMS", "cpu")
+
+
 class _Template(string.Template):
     delimiter = "@@"
 
 
 def fill(template: str, **values: object) -> str:
-    """A file of launch/ with each `@@name` replaced. The caller quotes the values."""
-    return _Template((shipped("launch") / template).read_text()).substitute(values)
+    """A file of launch/ with each `@@name` replaced. The caller quotes the values. Exit codes need not be given."""
+    return _Template((shipped("launch") / template).read_text()).substitute(values, bug=BUG, mistake=MISTAKE)

@@ -5,9 +5,12 @@ import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 
-from cubit_jax.errors import UserError
-from cubit_jax.launchers.job import Job, fill
+from cubit_jax.errors import FINAL, UserError
+from cubit_jax.launchers.job import Job, device_variable, fill
+from cubit_jax.launchers.supervisor import STOPPED
 from cubit_jax.paths import is_remote
+
+GPU_NODES = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}  # Their usual taint.
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,17 @@ def manifest(job: Job, pods: Pods) -> str:
     if claim:
         volumes.append({"name": "shared", "persistentVolumeClaim": {"claimName": claim}})
         mounts.append({"name": "shared", "mountPath": mount})
+    variable, value = device_variable(pods.gpus)
     values = {
         "image": pods.image,
         "command": [word.replace("$", "$$") for word in job.command("python")],  # Kubernetes expands $(NAME).
         "nodes": pods.nodes,
         "processes": str(pods.nodes),
-        "failures": job.restarts * pods.nodes,
+        "restarts": job.restarts,
+        "final": sorted(FINAL),
+        "stopped": STOPPED,
+        "devices": {"name": variable, "value": value},
+        "tolerations": [GPU_NODES] if pods.gpus else [],
         "grace": job.grace,
         "cache": posixpath.join(mount or "/tmp", "cubit-cache"),
         "limits": {"nvidia.com/gpu": str(pods.gpus)} if pods.gpus else {},

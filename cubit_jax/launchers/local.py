@@ -1,24 +1,12 @@
 """A job as several processes on this machine, joined over loopback."""
 
-import os
-import shutil
 import socket
-import subprocess
 import sys
 
 from cubit_jax.errors import UserError
+from cubit_jax.launchers.gpus import count_gpus
 from cubit_jax.launchers.job import Job
 from cubit_jax.launchers.supervisor import supervise
-
-
-def count_gpus() -> int:
-    """Asks the driver, since asking JAX would take the GPUs' memory."""
-    if os.environ.get("JAX_PLATFORMS") == "cpu" or not shutil.which("nvidia-smi"):
-        return 0
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(name.strip() not in ("", "-1") for name in visible.split(","))
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
 def commands(job: Job, processes: int | None) -> list[list[str]]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cubit_jax.errors import UserError
-from cubit_jax.launchers.job import Job, fill
+from cubit_jax.launchers.job import Job, device_variable, fill
 from cubit_jax.launchers.supervisor import STOPPED, supervise
 from cubit_jax.paths import is_remote
 from cubit_jax.progress import say
@@ -72,6 +72,7 @@ def script(job: Job, slurm: Slurm) -> str:
         grace=job.grace,
         folder=_one_line(str(Path.cwd())),
         worker=shlex.quote(fill("worker.sh", grace=job.grace)),
+        devices="=".join(device_variable(slurm.gpus)),
         gpus_each=slurm.gpus // processes,
         python=_one_line(sys.executable),
         restarts=job.restarts,

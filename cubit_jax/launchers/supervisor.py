@@ -10,12 +10,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from subprocess import PIPE, Popen, TimeoutExpired
 from tempfile import TemporaryFile
 
+from cubit_jax.errors import BUG, FINAL, PASSING
 from cubit_jax.progress import say
 
-FINISHED, FAILED, REFUSED, INTERRUPTED, STOPPED = 0, 1, 2, 130, 143
+FINISHED, INTERRUPTED, STOPPED = 0, 130, 143
 ORDERLY = {FINISHED, INTERRUPTED, STOPPED}
 SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1  # Each asks for a stop. Slurm sends the last as a warning.
 LINGER = 10  # Seconds that a failed worker's peers get to exit: one of them may be about to name the cause.
+PAUSES = 0, 30, 60, 120, 240, 480, 600  # Seconds before each restart of a series of failures. The last repeats.
+HEALTHY = 3600  # A start that lasted this many seconds begins a new series.
 # Leads the workers' process group, and kills it when the launcher's end of the pipe closes, even by `kill -9`.
 GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"]
 
@@ -27,23 +30,48 @@ def supervise(
 ) -> int:
     """Runs `commands()` side by side, up to `restarts + 1` times, and returns the job's exit code.
 
+    Any failure may come from an outage: the peers of a worker that meets one die with other codes. So the pause
+    before a restart grows with each failure, and five restarts outlast seven minutes.
     If `relayed`, a command is srun or gcloud, with launch/worker.sh around each worker at its far end.
     If `resume`, workers that someone else stopped are restarted too.
     """
     with caught_signals(SIGNALS) as signals:
+        failures = 0
         for attempt in range(1, restarts + 2):
+            began = time.monotonic()
             codes = _attempt(commands, grace, relayed, signals)
             if set(codes) == {FINISHED}:
                 return FINISHED
-            if REFUSED in codes:
-                return REFUSED
+            if final := set(codes) & set(FINAL):
+                return min(final)
             if signals or (set(codes) <= ORDERLY and not resume):
                 how = "Stopped" if set(codes) <= ORDERLY else "Stopped, perhaps without saving"
-                say(f"{how}. The next start resumes from the last checkpoint.")
-                return INTERRUPTED if signal.SIGINT in signals else STOPPED
-            action = f"Restart {attempt} of {restarts}." if attempt <= restarts else "No restarts are left."
-            say(f"The workers ended with codes {sorted(set(codes))}. {action}")
-    return FAILED
+                return _stopped(how, signals)
+            ending = f"The workers ended with codes {sorted(set(codes))}."
+            if attempt > restarts:
+                break
+            if set(codes) <= ORDERLY or time.monotonic() - began > HEALTHY:
+                failures = 0
+            pause = PAUSES[min(failures, len(PAUSES) - 1)]
+            failures += 1
+            say(f"{ending} Restart {attempt} of {restarts}{f', in {pause:g} s' if pause else ''}.")
+            _sleep(pause, signals)
+            if signals:
+                return _stopped("Stopped", signals)
+    say(f"{ending} No restarts are left.")
+    return PASSING if PASSING in codes else BUG
+
+
+def _stopped(how: str, signals: list[int]) -> int:
+    say(f"{how}. The next start resumes from the last checkpoint.")
+    return INTERRUPTED if signal.SIGINT in signals else STOPPED
+
+
+def _sleep(seconds: float, signals: list[int]) -> None:
+    """A signal cuts it short."""
+    deadline = time.monotonic() + seconds
+    while not signals and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 @contextmanager

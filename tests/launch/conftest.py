@@ -21,7 +21,7 @@ start, plan = len(list(folder.glob(f"*-{index}.json"))), json.loads(os.environ["
 action, caught = plan[min(start, len(plan) - 1)][index], []
 for number in signal.SIGTERM, signal.SIGINT:
     signal.signal(number, lambda number, _: caught.append(number))
-env = {key: value for key, value in os.environ.items() if key.startswith("CUBIT_")}
+env = {key: value for key, value in os.environ.items() if key.startswith(("CUBIT_", "JAX_"))}
 (folder / f"{index}.tmp").write_text(json.dumps({"argv": sys.argv[4:], "env": env, "pid": os.getpid()}))
 (folder / f"{index}.tmp").rename(folder / f"{start}-{index}.json")
 if action == "freeze":
@@ -42,6 +42,7 @@ import sys
 from cubit_jax.launchers import local, slurm, supervisor, tpu
 from cubit_jax.launchers.job import Job
 supervisor.LINGER, sys.executable = 1, {python!r}
+supervisor.PAUSES = {pauses!r}
 """
 
 
@@ -64,9 +65,10 @@ class Rig:
         path.chmod(0o755)
         return str(path)
 
-    def start(self, command, plan, **env):
+    def start(self, command, plan, pauses=(0,), **env):
         if isinstance(command, str):
-            command = [sys.executable, "-c", PRELUDE.format(python=self.python) + f"sys.exit({command})"]
+            prelude = PRELUDE.format(python=self.python, pauses=pauses)
+            command = [sys.executable, "-c", f"{prelude}sys.exit({command})"]
         env = os.environ | {"PLAN": json.dumps(plan), "PYTHONPATH": str(Path(__file__).parents[2])} | env
         self.launchers.append(subprocess.Popen(command, env=env, start_new_session=True))
         return self.launchers[-1]

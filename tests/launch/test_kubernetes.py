@@ -37,7 +37,20 @@ def test_pods_find_each_other_and_get_the_overrides_intact(rig):
     assert env["CUBIT_PROCESSES"] == "4"
     assert pod["spec"]["subdomain"] == service["metadata"]["name"]
     assert pod["metadata"]["labels"] == service["spec"]["selector"]
-    assert job["spec"]["backoffLimit"] == 12
+
+
+def test_each_pod_has_the_restarts_and_only_final_codes_end_the_job():
+    spec = list(yaml.safe_load_all(kubernetes.manifest(JOB, PODS)))[1]["spec"]
+    assert (spec["backoffLimitPerIndex"], spec["maxFailedIndexes"]) == (3, 0)
+    rules = [rule for rule in spec["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
+    assert {rule["action"]: rule["onExitCodes"]["values"] for rule in rules} == {"FailJob": [2, 3], "Ignore": [143]}
+
+
+@pytest.mark.parametrize(("gpus", "name", "value"), [(8, "CUBIT_ACCELERATOR", "gpu"), (0, "JAX_PLATFORMS", "cpu")])
+def test_workers_are_told_what_was_booked(gpus, name, value):
+    pod = list(yaml.safe_load_all(kubernetes.manifest(JOB, replace(PODS, gpus=gpus))))[1]["spec"]["template"]["spec"]
+    assert {"name": name, "value": value} in pod["containers"][0]["env"]
+    assert bool(pod["tolerations"]) == bool(gpus)
 
 
 def test_names_are_dns_labels_and_differ_between_runs():

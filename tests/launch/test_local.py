@@ -1,10 +1,11 @@
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
 from cubit_jax.errors import UserError
-from cubit_jax.launchers import local
+from cubit_jax.launchers import local, supervisor
 from cubit_jax.launchers.job import Job
 
 
@@ -28,6 +29,8 @@ def test_workers_join_over_loopback_and_get_the_overrides_intact(rig):
         ([[1, 0], [0, 0]], 0, 2),
         ([[1, 1]], 1, 3),
         ([[1, "late 2"]], 2, 1),
+        ([[134, 3]], 3, 1),
+        ([[75, 134]], 75, 3),
         ([[143, 130]], 143, 1),
         ([[143, 1], [0, 0]], 0, 2),
         ([[1, "freeze"], [0, 0]], 0, 2),
@@ -46,6 +49,36 @@ def test_a_signal_reaches_each_worker_once_and_the_launcher_waits(rig, number):
     os.killpg(launcher.pid, number)  # As a terminal does.
     assert launcher.wait() == 128 + number
     assert rig.saves() == [[signal.SIGTERM]] * 2
+    assert len(rig.records()) == 2
+
+
+@pytest.mark.parametrize(
+    ("starts", "pauses"),
+    [
+        ([(75, 1)] * 6, [0, 30, 60, 120, 240]),
+        ([(75, 1), (1, 1), (75, 7200), (75, 1), (143, 1), (75, 1)], [0, 30, 0, 30, 0]),
+    ],
+)
+def test_pauses_grow_to_outlast_an_outage_and_begin_again_after_a_good_start(monkeypatch, starts, pauses):
+    clock, slept, remaining = [0], [], iter(starts)
+
+    def attempt(*_):
+        code, seconds = next(remaining)
+        clock[0] += seconds
+        return [code]
+
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(supervisor, "_attempt", attempt)
+    monkeypatch.setattr(supervisor, "_sleep", lambda seconds, _: slept.append(seconds))
+    assert supervisor.supervise(list, restarts=5, grace=1, resume=True) == 75
+    assert slept == pauses
+
+
+def test_a_signal_ends_a_pause(rig, capfd):
+    launcher = launch(rig, [[75, 75]], pauses=(600,))
+    rig.until(lambda: "in 600 s" in capfd.readouterr().err)
+    launcher.terminate()
+    assert launcher.wait(60) == 143
     assert len(rig.records()) == 2
 
 

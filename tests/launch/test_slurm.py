@@ -47,9 +47,15 @@ def test_tasks_are_restarted_with_their_own_gpus_and_intact_overrides(rig, alloc
     assert [record["argv"] for record in records] == [["demo", *rig.AWKWARD, "--run-dir=my 100% run"]] * 4
     assert [record["env"]["CUBIT_LOCAL_DEVICES"] for record in records] == ["0,1", "2,3"] * 2
     assert records[0]["env"]["CUBIT_COORDINATOR"] == "node1:20007"
+    assert records[0]["env"]["CUBIT_ACCELERATOR"] == "gpu"
 
 
-@pytest.mark.parametrize(("plan", "code", "starts"), [([[134, 2]], 2, 1), ([[1, 1]], 1, 2)])
+def test_a_job_without_gpus_means_the_cpu():
+    assert "\nexport JAX_PLATFORMS=cpu\n" in slurm.script(JOB, replace(REQUEST, gpus=0))
+    assert "JAX_PLATFORMS" not in slurm.script(JOB, REQUEST)
+
+
+@pytest.mark.parametrize(("plan", "code", "starts"), [([[134, 2]], 2, 1), ([[3, 134]], 3, 1), ([[1, 1]], 1, 2)])
 def test_a_job_that_cannot_succeed_is_not_requeued(rig, allocate, plan, code, starts):
     assert allocate(plan).wait() == code
     assert len(rig.records()) == 2 * starts

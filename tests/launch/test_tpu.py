@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from cubit_jax.errors import UserError
+from cubit_jax.errors import PassingError, UserError
 from cubit_jax.launchers import tpu
 from cubit_jax.launchers.job import Job
 
@@ -16,7 +16,11 @@ SLICE = tpu.Slice("pod", "us-east5-a", None, "python3", "echo 'set up' >> ~/setu
 GCLOUD = """
 import json, os, sys
 if sys.argv[4] == "describe":
-    sys.exit(print(open("state").read()) if os.path.exists("state") else "ERROR: NOT_FOUND: no such node")
+    if not os.path.exists("state"):
+        sys.exit("ERROR: NOT_FOUND: no such node")
+    if os.path.exists("outage") and os.path.exists("ssh"):
+        sys.exit("ERROR: UNAVAILABLE")
+    sys.exit(print(json.dumps({"state": open("state").read(), "multisliceNode": os.path.exists("multislice")})))
 json.dump(["gcloud", *sys.argv[1:]], open("ssh", "w"))
 # Renamed, so that nothing here can look for a real slice.
 script = sys.argv[-1].removeprefix("--command=").replace("CUBIT_CLUSTER=", "CUBIT_STAND_IN=")
@@ -45,7 +49,35 @@ def test_every_vm_is_set_up_and_gets_the_overrides_intact(rig, launch):
     assert (rig.folder / "vm1/setup.log").read_text() == "set up\n"
     sent = json.loads((rig.folder / "ssh").read_text())
     assert sent == tpu.command(job, replace(SLICE, python=rig.python))
-    assert {"--worker=all", "--zone=us-east5-a"} < set(sent)
+    assert {"--worker=all", "--zone=us-east5-a", "--ssh-flag=-oConnectTimeout=30"} < set(sent)
+
+
+def test_a_tunnel_takes_the_alpha_track_and_reaches_all_vms_at_once(rig, launch):
+    assert launch([[0, 0]], iap=True).wait() == 0
+    sent = json.loads((rig.folder / "ssh").read_text())
+    assert sent[:6] == ["gcloud", "alpha", "compute", "tpus", "tpu-vm", "ssh"]
+    assert {"--tunnel-through-iap", "--batch-size=all"} < set(sent)
+
+
+def test_a_failed_lookup_does_not_end_a_job_under_way(rig, launch):
+    (rig.folder / "outage").touch()
+    assert launch([[75, 75], [0, 0]]).wait() == 0
+
+
+def test_several_slices_are_refused(rig, launch):
+    with pytest.raises(UserError, match="names several slices"):
+        tpu.launch(JOB, replace(SLICE, name="pod-0,pod-1"))
+    (rig.folder / "multislice").touch()
+    with pytest.raises(UserError, match="Multislice"):
+        tpu.launch(JOB, SLICE)
+    assert not (rig.folder / "ssh").exists()
+
+
+def test_a_lookup_that_hangs_is_given_up(rig, monkeypatch):
+    rig.tool("gcloud", "import time; time.sleep(600)")
+    monkeypatch.setattr(tpu, "LOOKUP_TIMEOUT", 0.1)
+    with pytest.raises(PassingError, match="did not describe"):
+        tpu.launch(JOB, SLICE)
 
 
 @pytest.mark.parametrize(("plan", "code", "starts"), [([[143, 143], [0, 0]], 0, 2), ([[1, 2]], 2, 1), ([[0, 1]], 1, 2)])
@@ -84,5 +116,5 @@ def test_refusals(rig, launch):
     with pytest.raises(UserError, match="--recreate"):
         tpu.launch(JOB, SLICE)
     rig.tool("gcloud", "raise SystemExit('ERROR: log in first')")
-    with pytest.raises(UserError, match="log in first"):
+    with pytest.raises(PassingError, match="log in first"):
         tpu.launch(JOB, replace(SLICE, recreate="touch injected"))
