@@ -79,8 +79,9 @@ def _connect(options: dict[str, Any], timeout: int) -> None:
 
     def initialize() -> None:
         try:
-            limits = {"heartbeat_timeout_seconds": HEARTBEAT_TIMEOUT, "initialization_timeout": timeout + 60}
-            jax.distributed.initialize(**options | limits)
+            jax.distributed.initialize(
+                **options, heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT, initialization_timeout=timeout + 60
+            )
             joined.set_result(None)
         except Exception as error:
             joined.set_exception(error)
