@@ -2,11 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
+# The same packages but for tokenizers before 1.0, which transformers and the first release need.
+EARLIER = $(abspath $(VENV))/earlier
+PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
 # Compiling every module of every package takes a third of an install. Python compiles the few that run, and keeps them.
 INSTALL = $(BIN)/pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow test-earlier lint install
 
 demo: install
 	$(BIN)/cubit train demo --run-dir runs/demo
@@ -15,9 +19,12 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-test-slow: install
+test-slow: $(EARLIER)/installed
 	$(INSTALL) '.[tasks,ci]'
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+	CUBIT_RELEASE_PYTHON=$(EARLIER)/bin/python $(BIN)/pytest -q -n 2 --dist loadfile -m slow
+
+test-earlier: $(EARLIER)/installed
+	$(EARLIER)/bin/python -m pytest -q -m '' tests/data/test_tokenizer.py tests/data/test_store.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -29,4 +36,10 @@ install: $(VENV)/installed
 $(VENV)/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) '.[dev]'
+	touch $@
+
+$(EARLIER)/installed: $(VENV)/installed
+	$(BIN)/python -m venv --without-pip $(EARLIER)
+	$(BIN)/pip --python $(EARLIER)/bin/python install --quiet --no-deps --ignore-installed 'tokenizers<1'
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" > "$$($(EARLIER)/bin/python $(PACKAGES))/main.pth"
 	touch $@

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from typing import Any
 
 
@@ -26,11 +25,12 @@ def register(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     """Tokenizes a corpus into a token store. The same command again resumes, or checks a finished store."""
     from cubit_jax.data.config import Reading, named_source
+    from cubit_jax.data.encoders import limit_threads
     from cubit_jax.data.prepare import prepare
     from cubit_jax.data.tokenizer import load_tokenizer
 
-    if args.workers:
-        os.environ["RAYON_NUM_THREADS"] = str(args.workers)  # The tokenizer library's own threads.
+    if args.workers and args.workers > 0:
+        limit_threads(args.workers)
     source = named_source(args.sources, args.out, **{key: getattr(args, key) for key in Reading.model_fields})
     store = prepare(source, args.out, load_tokenizer(args.tokenizer), args.workers, args.host, args.hosts)
     counts = "documents", "tokens", "validation_documents", "validation_tokens", "skipped"

@@ -4,77 +4,94 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-import tokenizers
 from etils import epath
 
+from cubit_jax.data.encoders import COMPILES, encoder
 from cubit_jax.data.network import describe, passes
 from cubit_jax.errors import PassingError, UserError
 
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
 PROBE = "Cubit's 12345 ﬁne CAFÉS, cafe\u0301s\n\n\t  and 核 🙂."
-CUT = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
-CUT_EVERY = 2**16
+MARGIN = 1024  # No tokenizer looks this many tokens ahead.
 
 
 class Tokenizer:
-    """Text to ids and back. It adds no special token, and no text encodes to `eot`."""
+    """Text to ids and back. It adds no special token, and no text encodes to `eot`.
 
-    def __init__(self, inner: tokenizers.Tokenizer, end: str | None = None):
-        inner.no_padding()
-        inner.no_truncation()
-        if getattr(inner.model, "dropout", None):
-            inner.model.dropout = None
-        known = [token for token in (end, *END_TOKENS) if token and inner.token_to_id(token) is not None]
-        self._end = (known or END_TOKENS)[0]
-        inner.add_special_tokens([tokenizers.AddedToken(self._end, special=True, normalized=False)])
-        inner.encode_special_tokens = True  # Which means: read them as ordinary text.
-        self.inner, self._vocab = inner, inner.get_vocab()
-        self.eot: int = self._vocab[self._end]
-        self.vocab_size: int = max(self._vocab.values()) + 1
+    `definition` is the content of a tokenizer.json. It is edited and saved as plain data, because each version of the
+    library writes a format of its own.
+    """
+
+    def __init__(self, definition: dict[str, Any], end: str | None = None):
+        ids = _listed_ids(definition)
+        self._given, self._end = definition, next((x for x in (end, *END_TOKENS) if x in ids), END_TOKENS[0])
+        self._definition = _for_training(definition, self._end, ids.get(self._end, max(ids.values()) + 1))
+        self._json = json.dumps(self._definition, ensure_ascii=False, separators=(",", ":"))
+        self._encoder = encoder(self._json)
+        self._vocab: dict[str, int] = self._encoder.library.get_vocab()
+        self.eot = self._vocab[self._end]
+        self.vocab_size = max(self._vocab.values()) + 1
         self.dtype = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
-        self._bytes = self._vocab == {**_byte_vocab(), END_TOKENS[0]: 256} and inner.normalizer is None
-        self._bytes &= inner.encode(PROBE, add_special_tokens=False).ids == list(PROBE.encode())
-        self._cuts = _splits_at_spaces(inner)
+        self.special_ids = {self._vocab[x["content"]] for x in self._definition["added_tokens"] if x.get("special")}
         self.hub_name: str | None = None
+        self._bytes = self._vocab == {**_byte_vocab(), END_TOKENS[0]: 256} and not definition.get("normalizer")
+        self._bytes &= self._encoder.encode([PROBE])[0].tolist() == list(PROBE.encode())
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the vocabulary and of behaviour, since the file's layout changes with the library's version."""
-        merges = json.loads(self.inner.to_str())["model"].get("merges")
+        merges = self._definition["model"].get("merges")
+        if merges is not None:
+            pairs = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
+            merges = list(dict.fromkeys(reversed(pairs)))[::-1]  # Of a repeated merge, the library keeps the last.
         return digest(sorted(self._vocab.items()), merges, self.eot, self.encode([PROBE])[0].tolist())
+
+    @cached_property
+    def opening(self) -> int | None:
+        """The token that the library would put before every text, as Llama's tokenizer does."""
+        plain, whole = self._encoder.encode(["a"])[0].tolist(), self._encoder.library.encode("a").ids
+        return None if whole[: len(plain)] == plain else whole[0]
+
+    def with_opening_as_eot(self) -> "Tokenizer":
+        if self.opening is None:
+            return self
+        return Tokenizer(self._given, next(token for token, index in self._vocab.items() if index == self.opening))
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self._bytes:
             return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
-        parts = [list(_cut(text)) if self._cuts else [text] for text in texts]
-        encoded = self.inner.encode_batch_fast(list(chain.from_iterable(parts)), add_special_tokens=False)
-        arrays = (np.fromiter(part.ids, np.int32, len(part)) for part in encoded)
-        rows = [next(arrays) if len(own) == 1 else np.concatenate(list(islice(arrays, len(own)))) for own in parts]
+        rows = self._encoder.encode(texts)
         return [self._spell_out(text) if self.eot in row else row for text, row in zip(texts, rows, strict=True)]
+
+    def encode_start(self, text: str, limit: int) -> np.ndarray:
+        """The first `limit` tokens, without the work of encoding all of a long text."""
+        length = 4 * (limit + MARGIN)
+        while len(row := self.encode([text[:length]])[0]) < limit + MARGIN and length < len(text):
+            length *= 2
+        return row[:limit]
 
     def _spell_out(self, text: str) -> np.ndarray:
         """A Unigram model finds the end token in its own vocabulary, unless it meets the spelling in two halves."""
         halves = re.split(f"(?<={re.escape(self._end[:1])})(?={re.escape(self._end[1:])})", text)
-        encoded = self.inner.encode_batch_fast(halves, add_special_tokens=False)
-        return np.array([token for half in encoded for token in half.ids if token != self.eot], np.int32)
+        tokens = np.concatenate(self._encoder.encode(halves))
+        return tokens[tokens != self.eot]
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        return self.inner.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False)
+        return self._encoder.library.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False)
 
     def byte_lengths(self) -> np.ndarray:
         """The UTF-8 bytes that each token stands for in running text, and 0 for `eot`."""
         lengths = np.zeros(self.vocab_size, np.int32)
-        byte_level = '"ByteLevel"' in json.dumps(json.loads(self.inner.to_str())["decoder"])
-        added = self.inner.get_added_tokens_decoder()
+        byte_level = '"ByteLevel"' in json.dumps(self._definition.get("decoder"))
+        added = {token["content"] for token in self._definition["added_tokens"]}
         for token, index in self._vocab.items():
-            if index in added:
+            if token in added:
                 lengths[index] = len(token.encode())
             elif byte_level:
                 lengths[index] = len(token)
@@ -89,7 +106,22 @@ class Tokenizer:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self._end}
         (folder := epath.Path(folder)).mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-        (folder / "tokenizer.json").write_bytes(self.inner.to_str().encode())
+        (folder / "tokenizer.json").write_bytes(self._json.encode())
+
+
+def _listed_ids(definition: dict[str, Any]) -> dict[str, int]:
+    vocab = definition["model"]["vocab"]
+    ids = vocab if isinstance(vocab, dict) else {piece: index for index, (piece, _) in enumerate(vocab)}
+    return ids | {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
+
+
+def _for_training(definition: dict[str, Any], end: str, eot: int) -> dict[str, Any]:
+    """With no padding, truncation or dropout, and with `end` as a special token."""
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [token for token in definition.get("added_tokens", []) if token["content"] != end]
+    added = sorted([*added, {"id": eot, "content": end, **flags, "special": True}], key=lambda token: token["id"])
+    model = definition["model"] | ({"dropout": None} if "dropout" in definition["model"] else {})
+    return definition | {"padding": None, "truncation": None, "added_tokens": added, "model": model}
 
 
 def digest(*values: Any) -> str:
@@ -101,10 +133,7 @@ def load_tokenizer(name: epath.PathLike) -> Tokenizer:
     """`bytes`, a hub name, a tokenizer.json, or a folder that holds one."""
     name = os.path.expanduser(name)
     if name == "bytes":
-        inner = tokenizers.Tokenizer(tokenizers.models.BPE(_byte_vocab(), []))
-        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        inner.decoder = tokenizers.decoders.ByteLevel()
-        return Tokenizer(inner)
+        return Tokenizer(byte_definition())
     path, on_hub = epath.Path(name), is_hub_name(name)
     try:
         if on_hub:
@@ -132,7 +161,7 @@ def is_hub_name(name: str) -> bool:
 
 def _unusable(name: str, error: Exception) -> UserError:
     return UserError(
-        f"Cannot load the tokenizer {name}: {str(error).strip().splitlines()[0]}\n"
+        f"Cannot load the tokenizer {name}: {describe(error)}\n"
         "Give `bytes`, a hub name such as openai-community/gpt2, a tokenizer.json or a folder that holds one."
     )
 
@@ -140,8 +169,10 @@ def _unusable(name: str, error: Exception) -> UserError:
 def parse_tokenizer(definition: bytes, settings: bytes) -> Tokenizer:
     """From the contents of tokenizer.json and tokenizer_config.json."""
     end = json.loads(settings).get("eos_token")
-    inner = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
-    return Tokenizer(inner, end["content"] if isinstance(end, dict) else end)
+    content = json.loads(definition)
+    if content.get("version", "1.0") != "1.0" and not COMPILES:
+        raise UserError("This tokenizer.json was written by tokenizers 1.0 or later, which is not installed.")
+    return Tokenizer(content, end["content"] if isinstance(end, dict) else end)
 
 
 def _download(name: str) -> epath.Path:
@@ -157,28 +188,21 @@ def _download(name: str) -> epath.Path:
     return path
 
 
+def byte_definition() -> dict[str, Any]:
+    """The tokenizer.json of `bytes`, before its end token is added."""
+    letters = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": None,
+        "pre_tokenizer": letters,
+        "post_processor": None,
+        "decoder": letters.copy(),
+        "model": {"type": "BPE", "vocab": _byte_vocab(), "merges": []},
+    }
+
+
 def _byte_vocab() -> dict[str, int]:
     """Byte-level tokenizers write a printable byte as itself, and the others as code points from 256."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    spare = (letter for letter in alphabet if ord(letter) > 255)
-    return {chr(byte) if chr(byte) in alphabet else next(spare): byte for byte in range(256)}
-
-
-def _splits_at_spaces(inner: tokenizers.Tokenizer) -> bool:
-    """Whether cutting a text before a space between two letters leaves its tokens as they were."""
-    if inner.pre_tokenizer is None or not isinstance(inner.normalizer, tokenizers.normalizers.NFC | None):
-        return False
-    added = [token for token in inner.get_added_tokens_decoder().values() if not token.special]
-    whole, left, right = ([word for word, _ in inner.pre_tokenizer.pre_tokenize_str(x)] for x in ("a b", "a", " b"))
-    return whole == left + right and not any(
-        token.rstrip or re.search("[A-Za-z] | [A-Za-z]", token.content) for token in added
-    )
-
-
-def _cut(text: str) -> Iterator[str]:
-    """The library spends one core and some 100 bytes a character on a text, so a book goes in by the chapter."""
-    start = 0
-    while match := CUT.search(text, start + CUT_EVERY):
-        yield text[start : match.start()]
-        start = match.start()
-    yield text[start:]
+    spare = map(chr, range(256, 512))
+    return {chr(byte) if chr(byte).isprintable() and byte != 32 else next(spare): byte for byte in range(256)}

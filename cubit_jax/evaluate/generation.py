@@ -29,7 +29,6 @@ def continue_tokens(
     if max(map(len, prompts), default=0) + max_tokens > LONGEST:
         raise UserError(f"a prompt and its continuation may have at most {LONGEST:,} tokens")
     tokenizer, key = trained.tokenizer, jax.random.key(seed)
-    ends = {index for index, token in tokenizer.inner.get_added_tokens_decoder().items() if token.special}
     anchor = len(tokenizer.decode([tokenizer.eot]))  # Decoders drop the space before a first token.
     decoder = Decoder(trained.model, prompts, tokenizer.eot, room=min(max_tokens, 1024))
     waiting: dict[int, list[int]] = {row: [] for row in range(len(prompts))}
@@ -37,7 +36,7 @@ def continue_tokens(
         tokens = np.asarray(sample(decoder.logits, key, step, sampling, tokenizer.vocab_size))
         pieces, final = [""] * len(prompts), step + 1 == max_tokens
         for row in list(waiting):
-            ended = tokens[row] in ends
+            ended = tokens[row] in tokenizer.special_ids
             held = waiting.pop(row) + ([] if ended else [tokens[row]])
             text = tokenizer.decode([tokenizer.eot, *held])[anchor:]
             if ended or final:

@@ -21,8 +21,7 @@ class CubitLM(TemplateLM):
         super().__init__()
         self.trained, self.max_length = trained, max_length or trained.config.data.seq_len
         # As in the harness's own back end, a context has a start token only if the tokenizer adds one.
-        opening = trained.tokenizer.inner.encode("a").ids[:1]
-        self._opening = opening if opening == [self.eot_token_id] else []
+        self._opening = [self.eot_token_id] if trained.tokenizer.opening == self.eot_token_id else []
 
     @property
     def eot_token_id(self) -> int:

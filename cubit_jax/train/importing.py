@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 from huggingface_hub import errors, hf_hub_download
 from safetensors import SafetensorError, safe_open
 
@@ -79,11 +78,7 @@ def _mapping(path: Path) -> dict[str, Any]:
 def _tokenizer(source: str) -> Tokenizer:
     """If the tokenizer opens every text with a token, as Llama's does, that token starts our documents too."""
     _fetch(source, "tokenizer_config.json", required=False)
-    path = _fetch(source, "tokenizer.json")
-    tokenizer = load_tokenizer(path)
-    inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-    probe = inner.encode("a")
-    return Tokenizer(inner, probe.tokens[0]) if probe.special_tokens_mask[:1] == [1] else tokenizer
+    return load_tokenizer(_fetch(source, "tokenizer.json")).with_opening_as_eot()
 
 
 def _weight_files(source: str) -> list[Path]:

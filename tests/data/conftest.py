@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import tokenizers
 
 from cubit_jax.data.config import DataConfig
 from cubit_jax.data.corpus import open_corpus, read_tokens
 from cubit_jax.data.sources import zstd
 from cubit_jax.data.tokenizer import load_tokenizer
+from tests import vocabularies
 
 
 def texts(count, seed=0, words=30):
@@ -75,10 +75,7 @@ def kit():
 @pytest.fixture(scope="session")
 def bpe(tmp_path_factory):
     """The path of a small tokenizer built as GPT-2's is."""
-    inner = tokenizers.ByteLevelBPETokenizer()
-    inner.train_from_iterator(texts(200), 320, special_tokens=["<|endoftext|>"], show_progress=False)
-    inner.save(path := str(tmp_path_factory.mktemp("bpe") / "tokenizer.json"))
-    return path
+    return vocabularies.save(vocabularies.byte_level(), tmp_path_factory.mktemp("bpe"))
 
 
 @pytest.fixture

@@ -2,12 +2,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer as Inner
-from tokenizers import decoders, models, pre_tokenizers
 
 from cubit_jax.data.tokenizer import Tokenizer
 from cubit_jax.evaluate import generation
 from cubit_jax.model.sampling import Sampling
+from tests.vocabularies import unigram
 
 
 def test_greedy_text_is_that_of_the_full_pass(cubit, random_run, trained, log_probabilities):
@@ -47,9 +46,8 @@ def test_characters_stream_whole_until_the_document_ends(trained, scripted):
 
 
 def test_streaming_keeps_the_spaces_of_sentencepiece(trained, scripted):
-    inner = Inner(models.WordLevel({"</s>": 0, "▁a": 1, "▁b": 2, "c": 3}, "c"))
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    assert scripted(trained._replace(tokenizer=Tokenizer(inner)), [2, 3, 1]) == [" b", "c", " a"]
+    tokenizer = Tokenizer(unigram(["</s>", "▁a", "▁b", "c"]))
+    assert scripted(trained._replace(tokenizer=tokenizer), [2, 3, 1]) == [" b", "c", " a"]
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from tokenizers import processors
 
 import cubit_jax
-from cubit_jax.data.tokenizer import load_tokenizer
+from cubit_jax.data.tokenizer import byte_definition, load_tokenizer
+from tests.vocabularies import save, special, template
 
 CONFIG = {
     "model_type": "llama",
@@ -77,10 +77,8 @@ def test_a_sharded_llama_keeps_its_logits_and_its_start_token(cubit, tmp_path):
     for file in set(files.values()):
         save_file({name: x for name, x in TENSORS.items() if files[name] == file}, source / file)
     (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    inner = load_tokenizer("bytes").inner
-    inner.add_special_tokens(["<s>"])
-    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
-    inner.save(str(source / "tokenizer.json"))
+    added = [special("<|endoftext|>", 256), special("<s>", 257)]
+    save(byte_definition() | {"added_tokens": added, "post_processor": template(("<s>", 257))}, source)
     cubit("import", source, "--run-dir", tmp_path / "run")
     trained, tokens = cubit_jax.load(tmp_path / "run"), np.array([257, 5, 80, 257, 3, 200, 9])
     assert (trained.config.model.mixer, trained.tokenizer.eot) == ("attention", 257)
