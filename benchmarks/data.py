@@ -1,9 +1,10 @@
-"""The data path against the tokenizer library alone, on the same cores and the same text.
+"""The data path of this checkout beside that of the first release, in one run, on the same cores and the same files.
 
-    python benchmarks/data.py BOOKS                    # speed, in under 3 minutes on two cores
-    python benchmarks/data.py BOOKS --memory 100,1000  # peak memory and speed of `cubit prepare` at these sizes in MB
+    python benchmarks/data.py BOOKS --release-python PYTHON [--megabytes 1000]
 
 BOOKS is any source of long documents. It is repeated to size, and cut into documents of 4 kB for the web-sized rows.
+PYTHON has the release's dependencies, with tokenizers below 1.0: `make test-earlier` leaves one in .venv/earlier/bin.
+The release tokenizes about 3 MB a second on two cores, so it needs some five minutes a row for 1 GB.
 """
 
 import argparse
@@ -17,120 +18,125 @@ from contextlib import closing
 from itertools import count, islice
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-import tokenizers
-
-from cubit_jax.data.config import DataConfig, Source
-from cubit_jax.data.corpus import open_corpus
-from cubit_jax.data.prepare import prepare
-from cubit_jax.data.sources import bundles, documents, source_files, split_files, zstd
-from cubit_jax.data.tokenizer import load_tokenizer
-
+RELEASE = "247d808"
+ROOT = Path(__file__).resolve().parents[1]
 SEQ_LEN, BATCH = 1024, 256
+SCORED = 100_000  # Tokens, as with `cubit eval --max-tokens`.
+ROWS = {
+    "`cubit prepare`, books in JSON Lines": ("prepare", "books.jsonl"),
+    "`cubit prepare`, web-sized documents in Parquet": ("prepare", "web.parquet"),
+    "Streaming books in JSON Lines": ("stream", "books.jsonl"),
+    "Streaming web-sized documents in Parquet": ("stream", "web.parquet"),
+    f"Reading {SCORED:,} tokens of Parquet for `cubit eval`": ("read", "web.parquet"),
+    f"Reading {SCORED:,} tokens of a text file for `cubit eval`": ("read", "long.txt"),
+    "Batches from the store of books": ("load", "books.jsonl"),
+}
 
 
-def repeated(books: list[str], kind: str, megabytes: float):
+def repeated(books: list[str], length: int | None, megabytes: float):
     """Each copy is numbered, so that copies are distinct documents."""
     left = int(megabytes * 1e6)
     for copy in count():
         for book in books:
-            for text in [book] if kind == "books" else (book[at : at + 4000] for at in range(0, len(book), 4000)):
-                yield f"{copy} {text}"
+            for start in range(0, len(book), length or len(book)):
+                yield (text := f"{copy} {book[start : start + (length or len(book))]}")
                 left -= len(text.encode())
                 if left <= 0:
                     return
 
 
-def write(folder: Path, texts, kind: str) -> str:
-    """Books as the Pile is laid out, and short documents as FineWeb-Edu is."""
-    folder.mkdir()
-    for index, part in enumerate(bundles(texts, len, 25 * 10**6)):
-        if kind == "books":
-            with zstd.open(folder / f"{index:04}.jsonl.zst", "wt") as file:
-                file.writelines(json.dumps({"text": text}) + "\n" for text in part)
-        else:
-            pq.write_table(pa.table({"text": part}), folder / f"{index:04}.parquet", row_group_size=1000)
-    return str(folder)
+def write_inputs(source: str, work: Path, megabytes: float) -> None:
+    """Books as the Pile is laid out, short documents as FineWeb-Edu is, and one text of at most 50 MB."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from cubit_jax.data.archives import zstd
+    from cubit_jax.data.config import Source
+    from cubit_jax.data.contents import read_contents
+    from cubit_jax.data.documents import documents
+    from cubit_jax.data.pieces import bundles, split_files
+    from cubit_jax.data.rules import CURRENT
+
+    pieces = split_files(read_contents(reading := Source(path=source), CURRENT).files)
+    books = [document.text for piece in pieces for document in documents(piece, reading)]
+    for name in "books.jsonl", "web.parquet":
+        (work / name).mkdir()
+    for index, part in enumerate(bundles(repeated(books, None, megabytes), len, 25 * 10**6)):
+        with zstd.open(work / "books.jsonl" / f"{index:04}.jsonl.zst", "wt") as file:
+            file.writelines(json.dumps({"text": text}) + "\n" for text in part)
+    for index, part in enumerate(bundles(repeated(books, 4000, megabytes), len, 25 * 10**6)):
+        pq.write_table(pa.table({"text": part}), work / "web.parquet" / f"{index:04}.parquet", row_group_size=1000)
+    (work / "long.txt").write_text("\n".join(repeated(books, None, min(megabytes, 50))), "utf-8")
 
 
-def library_rate(path: Path, texts: list[str]) -> float:
-    """Tokens a second from text in memory, with the library's fastest call, and without fetching the ids."""
-    library, began = tokenizers.Tokenizer.from_file(str(path / "tokenizer.json")), time.perf_counter()
-    batches = (library.encode_batch_fast(batch, add_special_tokens=False) for batch in bundles(texts, len, 10**7))
-    return sum(len(encoding) for batch in batches for encoding in batch) / (time.perf_counter() - began)
+def work_once(kind: str, path: str, tokenizer: str, store: str, steps: str) -> None:
+    """Runs under either version's code, and prints the tokens that it delivered and its peak memory."""
+    from cubit_jax.cli import main
+    from cubit_jax.data.config import DataConfig
+    from cubit_jax.data.corpus import open_corpus, read_tokens
+    from cubit_jax.data.tokenizer import load_tokenizer
+
+    if kind == "prepare":
+        assert main(["prepare", path, "--tokenizer", tokenizer, "--out", store, "--json"]) == 0
+        tokens = json.loads(Path(store, "store.json").read_text())["tokens"]
+    elif kind == "read":
+        tokens = len(read_tokens(path, load_tokenizer(tokenizer), DataConfig(), SCORED))
+    else:
+        keys = {"path": store} if kind == "load" else {"path": path, "tokenizer": tokenizer, "stream": True}
+        corpus = open_corpus(DataConfig(seq_len=SEQ_LEN, batch_size=BATCH, **keys))
+        with closing(corpus.batches(0, 0, range(BATCH), None)) as batches:
+            tokens = sum(batch.tokens[:, 1:].size for batch in islice(batches, int(steps)))
+    # Unlike getrusage, this does not start from the parent's peak.
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    print(json.dumps({"tokens": tokens, "megabytes": int(peak.split()[1]) * 1024 / 1e6}))
 
 
-def deliver(config: DataConfig, steps: int, step: int = 0) -> tuple[float, float]:
-    """Seconds from opening to the first batch, and tokens a second over all steps once open."""
+def measure(python: str, code: Path, work: Path, kind: str, name: str, steps: int) -> dict[str, float]:
+    """The time is the whole process's, with its start."""
+    words = kind, work / name, work / "tokenizer", work / f"{name}-{code.name}-store", str(steps)
+    env = os.environ | {"PYTHONPATH": str(code), "CUBIT_CACHE": str(work / "cache"), "JAX_PLATFORMS": "cpu"}
     began = time.perf_counter()
-    corpus, opened = open_corpus(config), time.perf_counter()
-    with closing(corpus.batches(0, step, range(BATCH), None)) as batches:
-        next(batches)
-        first = time.perf_counter() - began
-        for _ in islice(batches, steps - 1):
-            pass
-        return first, steps * BATCH * SEQ_LEN / (time.perf_counter() - opened)
-
-
-def speed(books: list[str], work: Path, megabytes: float, store_megabytes: float) -> None:
-    print("| Documents | Library, tokens/s | `prepare` | Streaming | Stream's first batch |\n|---|---|---|---|---|")
-    for kind in "books", "web-sized":
-        texts = list(repeated(books, kind, megabytes))
-        path = write(work / kind, texts, kind)
-        baseline = library_rate(work, texts)
-        tokenizer, began = load_tokenizer(work), time.perf_counter()
-        tokens = prepare(Source(path=path), work / f"{kind}-store", tokenizer)["tokens"]
-        prepared = tokens / (time.perf_counter() - began)
-        config = DataConfig(path=path, tokenizer=str(work), stream=True, seq_len=SEQ_LEN, batch_size=BATCH)
-        first, streamed = deliver(config, max(tokens // (BATCH * SEQ_LEN), 1))
-        rates = [f"{rate / 1e6:.2f}M ({rate / baseline:.0%})" for rate in (prepared, streamed)]
-        print(f"| {kind} | {baseline / 1e6:.2f}M | {rates[0]} | {rates[1]} | {first:.2f} s |", flush=True)
-
-    path = write(work / "large", repeated(books, "web-sized", store_megabytes), "web-sized")
-    store = prepare(Source(path=path), work / "store", load_tokenizer("bytes"))
-    config = DataConfig(path=str(work / "store"), seq_len=SEQ_LEN, batch_size=BATCH)
-    deliver(config, 1)  # Imports Grain.
-    print(f"\n| Store of {store['tokens'] / 1e6:,.0f}M tokens, shards: {len(store['shards'])} ", end="")
-    print("| Open and first batch | Tokens/s |\n|---|---|---|")
-    for step in 0, 10**6:
-        first, rate = deliver(config, max(int(store_megabytes) // 3, 2), step)
-        print(f"| from step {step + 1:,} | {first:.3f} s | {rate / 1e6:.1f}M |", flush=True)
-
-
-def memory(books: list[str], work: Path, sizes: list[float]) -> None:
-    # A small go-between, since a child's peak memory starts from its parent's.
-    measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
-    print("| Documents | Text, MB | Peak memory, MB | Tokens/s, with start-up |\n|---|---|---|---|")
-    for kind in "books", "web-sized":
-        for size in sizes:
-            path = write(work / f"{kind}-{size}", repeated(books, kind, size), kind)
-            command = [sys.executable, "-c", measure, sys.executable, "-m", "cubit_jax", "prepare", path, "--json"]
-            began = time.perf_counter()
-            output = subprocess.check_output([*command, "--out", f"{path}-store", "--tokenizer", work], text=True)
-            result, peak = map(json.loads, output.splitlines())
-            rate = result["tokens"] / (time.perf_counter() - began)
-            print(f"| {kind} | {size:,.0f} | {peak * 1024 / 1e6:.0f} | {rate / 1e6:.2f}M |", flush=True)
+    done = subprocess.run([python, __file__, "--once", *words], env=env, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1]) | {"seconds": time.perf_counter() - began}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("books")
+    parser.add_argument("--release-python", required=True, type=os.path.abspath)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
-    parser.add_argument("--megabytes", type=float, default=50, help="of text for each tokenizing row")
-    parser.add_argument("--store-megabytes", type=float, default=1000, help="of text in the loader's store")
-    parser.add_argument("--memory", type=lambda text: [float(size) for size in text.split(",")])
+    parser.add_argument("--megabytes", type=float, default=1000, help="of text in each corpus")
     args = parser.parse_args()
-    source = Source(path=args.books)
-    books = [document.text for piece in split_files(source_files(source)) for document in documents(piece, source)]
-    print(f"{args.tokenizer}, tokenizers {tokenizers.__version__}, {os.cpu_count()} cores\n")
-    with tempfile.TemporaryDirectory() as work:
-        load_tokenizer(args.tokenizer).save(work)
-        if args.memory:
-            memory(books, Path(work), args.memory)
-        else:
-            speed(books, Path(work), args.megabytes, args.store_megabytes)
+
+    import tokenizers
+
+    from cubit_jax.data.tokenizer import load_tokenizer
+
+    print(f"{args.megabytes:,.0f} MB, {args.tokenizer}, tokenizers {tokenizers.__version__}, {os.cpu_count()} cores\n")
+    print("| Work | 0.1.0 | Now | Speed-up | Peak memory, 0.1.0 | Peak memory, now |\n" + "|---" * 6 + "|", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        (release := (work := Path(folder)) / RELEASE).mkdir()
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+        load_tokenizer(args.tokenizer).save(work / "tokenizer")
+        write_inputs(args.books, work, args.megabytes)
+        epoch = 0  # In steps. The first row finds it.
+        for label, (kind, name) in ROWS.items():
+            before = measure(args.release_python, release, work, kind, name, epoch)
+            now = measure(sys.executable, ROOT, work, kind, name, epoch)
+            epoch = epoch or max(int(now["tokens"]) // (SEQ_LEN * BATCH), 1)
+            rates = [result["tokens"] / result["seconds"] for result in (before, now)]
+            speeds = [f"{rate / 1e6:.2f}M tokens/s" for rate in rates]
+            if kind == "read":
+                speeds = [f"{result['seconds']:.1f} s" for result in (before, now)]
+            peaks = [f"{result['megabytes']:,.0f} MB" for result in (before, now)]
+            print("| " + " | ".join([label, *speeds, f"{rates[1] / rates[0]:.1f}x", *peaks]) + " |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["--once"]:
+        work_once(*sys.argv[2:])
+    else:
+        main()

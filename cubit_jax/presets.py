@@ -17,7 +17,7 @@ LARGEST = 1 << 20  # Characters in a config, with its aliases written out.
 # What a preset of each kind decides, even where it is content with the default.
 _DECIDES = {
     "size": ("model.layers", "model.width", "model.heads", "optimizer.learning_rate"),
-    "corpus": ("data.path", "data.text_field", "data.filter"),
+    "corpus": ("data.path", "data.text_field", "data.filter", "data.validation_path"),
 }
 
 

@@ -53,7 +53,6 @@ def store_batches(
     seed: int,
     step: int,
     rows: Sequence[int],
-    interrupted: Callable[[], Any],
 ) -> Generator[Batch, None, None]:
     def batch(step: int) -> Batch:
         before, after = windows_taken(weights, step * size), windows_taken(weights, (step + 1) * size)
@@ -71,4 +70,4 @@ def store_batches(
 
     # Threads hide the wait for a disk or a network. They add no speed otherwise.
     threads = min((os.cpu_count() or 1) // 4 + 1, 8) if all(store.shards[0].file.local for store in stores) else 32
-    return ahead(batch, count(step), threads, threads + 4, interrupted)
+    return ahead(batch, count(step), threads, threads + 4)

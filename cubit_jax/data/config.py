@@ -21,6 +21,7 @@ class Reading(Section):
     filter: Annotated[str, Field(pattern=r"^[^=<>!]+=[^=]")] | None = None  # FIELD=VALUE[,VALUE...]
     skip_bad: bool = False
     validation_fraction: float = Field(default=0.01, ge=0, le=0.25)
+    validation_path: Paths | None = None  # The validation set, named outright.
 
 
 class Source(Reading):
@@ -32,6 +33,15 @@ class Source(Reading):
     @property
     def paths(self) -> list[str]:
         return [self.path] if isinstance(self.path, str) else self.path
+
+    @property
+    def validation_paths(self) -> list[str]:
+        return [self.validation_path] if isinstance(self.validation_path, str) else self.validation_path or []
+
+    @property
+    def fields(self) -> list[str]:
+        """Those of a record that are read, with the text's first."""
+        return [self.text_field, self.filter.partition("=")[0].strip()] if self.filter else [self.text_field]
 
     @property
     def label(self) -> str:
@@ -52,6 +62,8 @@ class DataConfig(Reading):
     def _inherit(cls, path: Any, info: ValidationInfo) -> Any:
         if not isinstance(path, dict):
             return path
+        if info.data.get("validation_path"):
+            raise ValueError("in a mixture, each corpus has its own validation_path")
         # Sorted, so that batches do not depend on the order in which a file lists the corpora.
         return {name: Source(**info.data | path[name].model_dump(exclude_unset=True)) for name in sorted(path)}
 

@@ -1,26 +1,31 @@
 """What the trainer sees: one corpus, whatever it is made of."""
 
-import shlex
-from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from cubit_jax.data import split
 from cubit_jax.data.batches import Batch, store_batches
-from cubit_jax.data.config import DataConfig, Reading, Source
-from cubit_jax.data.files import File, find
-from cubit_jax.data.prepare import WORK, identity, locked, prepare
-from cubit_jax.data.sources import Skips, bundles, documents, nothing_in, source_files, split_files
-from cubit_jax.data.store import Store, are_token_files, open_store, open_token_files, read_manifest
-from cubit_jax.data.stream import Streamed, stream_batches
+from cubit_jax.data.cache import cached_store, way_on
+from cubit_jax.data.config import DataConfig, Source
+from cubit_jax.data.contents import Contents, read_contents
+from cubit_jax.data.documents import BadInput, Skips, documents, nothing_in
+from cubit_jax.data.files import find
+from cubit_jax.data.options import check_options
+from cubit_jax.data.pieces import bundles, split_lazily
+from cubit_jax.data.prepare import WORK, Recipe
+from cubit_jax.data.rules import CURRENT, Rules, recorded_rules
+from cubit_jax.data.sample import Streamed
+from cubit_jax.data.store import Store, open_store, read_manifest
+from cubit_jax.data.stream import stream_batches
+from cubit_jax.data.summary import describe_files, describe_splits
+from cubit_jax.data.token_files import open_token_files
 from cubit_jax.data.tokenizer import Tokenizer, digest, load_tokenizer
 from cubit_jax.errors import UserError
-from cubit_jax.paths import cache_folder
 from cubit_jax.progress import say
 
-PREPARE_UNASKED = 10**9  # Bytes. A larger source is not prepared while other hosts wait, nor fetched into the cache.
 HUB_FINGERPRINTS = {"openai-community/gpt2": "f74a5db6cc853b5eb8dbdf6c"}  # Of the tokenizers that presets name.
 
 
@@ -31,11 +36,26 @@ class Corpus:
     parts: dict[str, Any]  # All of them a Store, or all Streamed.
     weights: list[float]
     tokens: int | None  # For training. Unknown for a stream.
+    contents: dict[str, Contents | None]  # A store has none.
+    rules: Rules
 
     @property
     def fingerprint(self) -> str:
         shares = [round(weight / sum(self.weights), 12) for weight in self.weights]
         return digest([part.fingerprint for part in self.parts.values()], shares)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a run records, and gives to `open_corpus` when it resumes."""
+        return {"corpus": self.fingerprint, "rules": asdict(self.rules)}
+
+    def describe(self, steps: int) -> str:
+        """What was read, and how often a run of this length sees each corpus."""
+        lines, tokens = [], steps * self.config.batch_size * self.config.seq_len
+        for name, source in self.config.sources().items():
+            lines += describe_files(source.label, self.contents[name])
+            lines += describe_splits(self.parts[name], self.contents[name], tokens * source.weight / sum(self.weights))
+        return "\n".join(lines)
 
     def validation(self) -> dict[str, np.ndarray]:
         """The token stream of each corpus that has validation documents."""
@@ -43,26 +63,18 @@ class Corpus:
         return {name: tokens for name, tokens in streams.items() if len(tokens) > 1}
 
     def batches(
-        self,
-        seed: int,
-        step: int,
-        rows: Sequence[int],
-        cursors: np.ndarray | None = None,
-        interrupted: Callable[[], Any] = lambda: False,
+        self, seed: int, step: int, rows: Sequence[int], cursors: np.ndarray | None = None
     ) -> Generator[Batch, None, None]:
-        """These rows of each batch after `step` finished ones. A stream needs every row's cursor from that step.
-
-        A wait for data that lasts raises `PassingError`, and does so within seconds once `interrupted()` is true.
-        """
+        """These rows of each batch after `step` finished ones. A stream needs every row's cursor from that step."""
         parts, length, size = list(self.parts.values()), self.config.seq_len, self.config.batch_size
         if self.tokens is None:
-            return stream_batches(parts, self.weights, length, size, int(seed), int(step), rows, cursors, interrupted)
+            return stream_batches(parts, self.weights, length, size, int(seed), int(step), rows, cursors)
         if short := [store for store in parts if store.tokens <= length]:
             raise UserError(
                 f"{short[0].label} has {short[0].tokens:,} training tokens, too few for one sequence of {length:,}. "
                 "Add text or lower data.seq_len."
             )
-        return store_batches(parts, self.weights, length, size, int(seed), int(step), rows, interrupted)
+        return store_batches(parts, self.weights, length, size, int(seed), int(step), rows)
 
 
 def corpus_tokenizer(config: DataConfig, stores: Iterable[Store | None] | None = None) -> Tokenizer:
@@ -75,44 +87,75 @@ def corpus_tokenizer(config: DataConfig, stores: Iterable[Store | None] | None =
     return load_tokenizer(config.tokenizer)
 
 
-def open_corpus(config: DataConfig, hosts: int = 1) -> Corpus:
-    """Opens stores and token files as they are. Other sources are streamed, or prepared once into the cache."""
+def open_corpus(config: DataConfig, hosts: int = 1, facts: dict[str, Any] | None = None) -> Corpus:
+    """Opens stores and token files as they are. Other sources are streamed, or prepared once into the cache.
+
+    A run that resumes gives the `Corpus.facts` that it recorded, so that its sources are read as they were then.
+    """
+    if facts is None:
+        return _open(config, hosts, CURRENT, is_new=True)
+    rules = recorded_rules(facts)
+    try:
+        corpus = _open(config, hosts, rules, is_new=False)
+    except BadInput as error:
+        raise error if rules == CURRENT else UserError(f"{error}\n{way_on(config)}") from None
+    if rules != CURRENT and corpus.fingerprint != facts["corpus"] and any(corpus.contents.values()):
+        say(way_on(config))
+    return corpus
+
+
+def _open(config: DataConfig, hosts: int, rules: Rules, is_new: bool) -> Corpus:
     sources = config.sources()
     stores = {name: _existing_store(source) for name, source in sources.items()}
     tokenizer = corpus_tokenizer(config, stores.values())
     parts: dict[str, Any] = {}
+    contents: dict[str, Contents | None] = {}
     for name, source in sources.items():
-        if store := stores[name]:
-            parts[name] = _made_with(store, tokenizer.fingerprint)
-        elif are_token_files(files := source_files(source)):
-            parts[name] = open_token_files(source.label, files, tokenizer, source.validation_fraction)
+        found = stores[name] or read_contents(source, rules)
+        if is_new:
+            check_options(source, found, config if isinstance(config.path, dict) else None)
+        contents[name] = found if isinstance(found, Contents) else None
+        if isinstance(found, Store):
+            parts[name] = _made_with(found, tokenizer.fingerprint)
+            found.check_if_small()
+        elif found.tokenized:
+            parts[name] = open_token_files(source.label, found, tokenizer, source.validation_fraction, rules)
         elif config.stream:
-            parts[name] = Streamed(source, split_files(files), tokenizer, config.streams)
+            parts[name] = Streamed(source, found, tokenizer, config.streams, rules)
         else:
-            parts[name] = _cached_store(source, files, tokenizer, config.tokenizer, hosts)
-        if source.validation_fraction and not len(parts[name].held):
-            say(f"{source.label} has no documents to spare for validation, so it gets no validation loss.")
+            parts[name] = cached_store(Recipe(source, found, tokenizer, rules), config.tokenizer, hosts)
     stored = [part.tokens for part in parts.values() if isinstance(part, Store)]
     if 0 < len(stored) < len(parts):
         raise UserError("A streamed mixture cannot include tokenized corpora. Give their text, or drop data.stream.")
     weights = [source.weight for source in sources.values()]
-    return Corpus(config, tokenizer, parts, weights, sum(stored) if stored else None)
+    return Corpus(config, tokenizer, parts, weights, sum(stored) if stored else None, contents, rules)
 
 
-def read_tokens(path: str, tokenizer: Tokenizer, config: DataConfig, limit: int | None = None) -> np.ndarray:
+def read_tokens(
+    path: str, tokenizer: Tokenizer, config: DataConfig, limit: int | None = None, text_field: str | None = None
+) -> np.ndarray:
     """The token stream of a whole source or store, in order, or its first `limit` tokens."""
-    source = Source(path=path, text_field=config.text_field, skip_bad=config.skip_bad)
-    store = _existing_store(source)
-    if store is None and are_token_files(files := source_files(source)):
-        store = open_token_files(path, files, tokenizer, 0)
-    if store:
-        return _made_with(store, tokenizer.fingerprint).read(
-            0, store.total if limit is None else min(limit, store.total)
-        )
+    source = Source(path=path, text_field=text_field or config.text_field, skip_bad=config.skip_bad)
+    found = _existing_store(source) or read_contents(source, CURRENT, splits=False)
+    if text_field:
+        check_options(source, found)
+    if isinstance(found, Contents):
+        if not found.tokenized:
+            return _encode(source, found, tokenizer, limit)
+        found = open_token_files(path, found, tokenizer, 0, CURRENT)
+    return _made_with(found, tokenizer.fingerprint).read(0, found.total if limit is None else min(limit, found.total))
+
+
+def _encode(source: Source, contents: Contents, tokenizer: Tokenizer, limit: int | None) -> np.ndarray:
     parts, total, skips = [], 0, Skips()
-    found = (document for piece in split_files(files) for document in documents(piece, source) if skips.keep(document))
-    for bundle in bundles(found, lambda document: document.size, min(2**20, limit or 2**20)):
-        parts.append(split.join(tokenizer.encode([document.text for document in bundle]), tokenizer.eot))
+    found = filter(skips.keep, (x for piece in split_lazily(contents.files) for x in documents(piece, source)))
+    for bundle in bundles(found, lambda document: document.size + 1, min(2**20, limit or 2**20)):
+        texts = [document.text for document in bundle]
+        if limit is None:
+            rows = tokenizer.encode(texts)
+        else:  # Only a bundle's last document can be long.
+            rows = [*tokenizer.encode(texts[:-1]), tokenizer.encode_start(texts[-1], limit - total)]
+        parts.append(split.join(rows, tokenizer.eot))
         total += len(parts[-1])
         if limit is not None and total >= limit:
             break
@@ -139,26 +182,4 @@ def _made_with(store: Store, fingerprint: str) -> Store:
             f"{store.label} was made with another tokenizer than this run's, one of {store.tokenizer.vocab_size:,} "
             f"tokens. Prepare it again with the run's, or train with data.tokenizer={store.label}."
         )
-    return store
-
-
-def _cached_store(source: Source, files: list[File], tokenizer: Tokenizer, name: str, hosts: int) -> Store:
-    folder = cache_folder() / "stores" / identity(source, files, tokenizer)
-    size = sum(file.size for file in files if hosts > 1 or not file.local)
-    if size > PREPARE_UNASKED and (hosts > 1 or not read_manifest(str(folder))):
-        command = ["cubit", "prepare", *source.paths, "--out", "STORE", "--tokenizer", name]
-        for key, value in source.model_dump(include=set(Reading.model_fields), exclude_defaults=True).items():
-            command += [f"--{key.replace('_', '-')}", str(value)][: 1 if value is True else 2]
-        raise UserError(
-            f"{source.label} is {size / 1e9:.1f} GB, too much to prepare unasked. Set data.stream=true, or run\n"
-            f"  {shlex.join(command)}\nand then train with data.path=STORE."
-        )
-    if not read_manifest(str(folder)):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with locked(folder.with_suffix(".lock")):
-            say(f"Preparing {source.label} into {folder}.")
-            prepare(source, folder, tokenizer)
-    store = open_store(str(folder))
-    assert store is not None
-    store.label = source.label
     return store

@@ -20,7 +20,7 @@ class _Compiled:
     """`tokenizers` from 1.0 on. To encode a special token is, in the library's words, to read it as ordinary text."""
 
     def __init__(self, definition: str):
-        self.library = tokenizers.Tokenizer.from_str(definition).compile()  # type: ignore[attr-defined, unused-ignore]
+        self.library = tokenizers.Tokenizer.from_str(definition).compile()
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         encoded = self.library.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
@@ -69,6 +69,6 @@ def encoder(definition: str) -> _Compiled | _Earlier:
 def limit_threads(threads: int) -> None:
     """Call this before the first text is encoded."""
     if COMPILES:
-        tokenizers.set_max_threads(threads)  # type: ignore[attr-defined, unused-ignore]
+        tokenizers.set_max_threads(threads)
     else:
         os.environ["RAYON_NUM_THREADS"] = str(threads)

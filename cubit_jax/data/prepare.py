@@ -5,9 +5,9 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import accumulate, count
 from pathlib import Path
@@ -17,9 +17,13 @@ from filelock import FileLock, Timeout
 
 from cubit_jax.data import split
 from cubit_jax.data.config import Source
-from cubit_jax.data.files import File, Piece
-from cubit_jax.data.sources import Document, Skips, bundles, documents, nothing_in, source_files, split_files
-from cubit_jax.data.store import BLOCK, VERSION, are_token_files, open_store, read_manifest, sha
+from cubit_jax.data.contents import Contents, read_contents
+from cubit_jax.data.documents import Document, Skips, documents, nothing_in
+from cubit_jax.data.options import check_options
+from cubit_jax.data.pieces import Piece, bundles, split_files
+from cubit_jax.data.rules import CURRENT, Rules, recorded_rules
+from cubit_jax.data.store import BLOCK, VERSION, open_store, read_manifest, sha
+from cubit_jax.data.summary import describe_files, describe_splits
 from cubit_jax.data.tokenizer import Tokenizer, digest
 from cubit_jax.data.workers import ahead
 from cubit_jax.errors import UserError
@@ -28,7 +32,7 @@ from cubit_jax.progress import progress, say
 
 JOB_BYTES = 2**25  # The least source that a host takes at a time, and the most tokens in a shard of it.
 BUNDLE_BYTES = 2**20
-FEW_DOCUMENTS = 10**6  # Past this, a hash alone decides the split, and no list of all documents is held.
+FEW_DOCUMENTS = 10**6  # Past this, only the documents with low hashes are listed to choose the validation set from.
 WORK = ".preparing"
 
 
@@ -46,10 +50,22 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def identity(source: Source, files: list[File], tokenizer: Tokenizer) -> str:
-    """Changes whenever the store would."""
-    options = source.model_dump(exclude={"path", "weight"})
-    return digest(VERSION, options, tokenizer.fingerprint, [(file.url, file.size, file.stamp) for file in files])
+@dataclass(frozen=True)
+class Recipe:
+    """All that a store is made from."""
+
+    source: Source
+    contents: Contents
+    tokenizer: Tokenizer
+    rules: Rules
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes whenever the store would."""
+        options = self.source.model_dump(exclude={"path", "weight", "validation_path"})
+        files = [(file.url, file.size, file.stamp) for file in self.contents.files]
+        named = [file.url for file in self.contents.validation]
+        return digest(VERSION, options, self.tokenizer.fingerprint, files, *self.rules.salt, *named)
 
 
 @dataclass(frozen=True)
@@ -62,11 +78,15 @@ class Job:
     out: Path
     limit: int
     settings: str
+    validation: bool  # Whether the pieces are named as the validation set.
 
     @cached_property
     def key(self) -> str:
         return digest(
-            self.settings, self.limit, [(p.file.url, p.file.size, p.file.stamp, p.start) for p in self.pieces]
+            self.settings,
+            self.limit,
+            self.validation,
+            [(p.file.url, p.file.size, p.file.stamp, p.start, p.size) for p in self.pieces],
         )
 
     def name(self, part: int) -> str:
@@ -124,7 +144,13 @@ class Job:
                 sums = [zlib.crc32(shard.read(BLOCK * itemsize)) for _ in range(0, size, BLOCK * itemsize)]
             _write(work / f"{name}.sums", _npy(np.array(sums, "<u4")))
             _write(work / f"{name}.index", _npy(np.concatenate(indices)))
-            receipt = {"key": self.key, "name": name, "bytes": size, "documents": sum(map(len, indices))}
+            receipt = {
+                "key": self.key,
+                "name": name,
+                "bytes": size,
+                "documents": sum(map(len, indices)),
+                "validation": self.validation,
+            }
             receipt |= {"skipped": skips.count - skipped, "next": (piece, record), "last": size < self.limit * itemsize}
             _write(work / f"{name}.json", json.dumps(receipt).encode())
             if receipt["last"]:
@@ -139,15 +165,41 @@ def prepare(
         raise UserError("--host counts from 0 and must be below --hosts, and --workers must be at least 1.")
     if "://" in str(out):
         raise UserError(f"A store is written to a disk. Prepare it there, then copy the folder to {out} to train from.")
-    if any(read_manifest(path) for path in source.paths) or are_token_files(files := source_files(source)):
-        raise UserError(f"{source.label} is tokenized already. Train on it as it is, with data.path.")
-    out, key = Path(out).expanduser(), identity(source, files, tokenizer)
-    if manifest := _finished(out, key):
-        return manifest
-    pieces, settings = split_files(files), digest(VERSION, source.text_field, source.filter, tokenizer.fingerprint)
-    size = max(JOB_BYTES, 2 ** (sum(piece.size for piece in pieces) // 1024).bit_length())
-    shares = bundles(pieces, lambda piece: piece.size, size)
-    jobs = [Job(number, share, source, out, size, settings) for number, share in enumerate(shares)]
+    out, tokenized = (
+        Path(out).expanduser(),
+        f"{source.label} is tokenized already. Train on it as it is, with data.path.",
+    )
+    if any(read_manifest(path) for path in source.paths):
+        raise UserError(tokenized)
+    finished = read_manifest(str(out))
+    rules = recorded_rules(finished) if finished else CURRENT
+    recipe = Recipe(source, read_contents(source, rules), tokenizer, rules)
+    if recipe.contents.tokenized:
+        raise UserError(tokenized)
+    check_options(source, recipe.contents)
+    if finished and finished["identity"] != recipe.identity:
+        raise UserError(f"{out} holds a store of other files or settings. Delete it, or choose another --out.")
+    say("\n".join(describe_files(source.label, recipe.contents)))
+    if not finished:
+        build(recipe, out, workers, host, hosts)
+    if (store := open_store(str(out))) is None:
+        return None
+    if finished:
+        store.check()
+    say("\n".join(describe_splits(store, recipe.contents)))
+    return store.manifest
+
+
+def build(recipe: Recipe, out: Path, workers: int | None = None, host: int = 0, hosts: int = 1) -> None:
+    """Writes this host's shards, and completes the store if they were the last."""
+    source, tokenizer = recipe.source, recipe.tokenizer
+    training, validation = split_files(recipe.contents.training), split_files(recipe.contents.validation)
+    settings = digest(VERSION, source.text_field, source.filter, tokenizer.fingerprint, *recipe.rules.salt)
+    size = max(JOB_BYTES, 2 ** (sum(piece.size for piece in training + validation) // 1024).bit_length())
+    jobs: list[Job] = []
+    for pieces in training, validation:
+        for share in bundles(pieces, lambda piece: piece.size, size):
+            jobs.append(Job(len(jobs), share, source, out, size, settings, validation=pieces is validation))
     _claim(out, settings)
     if any(any(job.receipts()) for job in jobs[host::hosts]):
         say(f"Resuming: the finished shards in {out} are kept.")
@@ -163,20 +215,9 @@ def prepare(
     with locked(out / ".lock"):
         if not (out / "store.json").exists():
             if not all(job.complete() for job in jobs):
-                return None
-            _finish(out, [receipt for job in jobs for receipt in job.receipts()], source, files, tokenizer, key)
+                return
+            _finish(out, [receipt for job in jobs for receipt in job.receipts()], recipe)
         shutil.rmtree(out / WORK, ignore_errors=True)
-    return read_manifest(str(out))
-
-
-def _finished(out: Path, key: str) -> dict | None:
-    if (manifest := read_manifest(str(out))) is None:
-        return None
-    if manifest["identity"] != key:
-        raise UserError(f"{out} holds a store of other files or settings. Delete it, or choose another --out.")
-    if store := open_store(str(out)):
-        store.check()
-    return manifest
 
 
 def _claim(out: Path, settings: str) -> None:
@@ -187,21 +228,27 @@ def _claim(out: Path, settings: str) -> None:
     with locked(out / ".lock"):
         (path := out / WORK / "settings").parent.mkdir(exist_ok=True)  # Another host may just have finished.
         if path.exists() and path.read_text() != settings and any(p.stat().st_size for p in out.glob("tokens-*.bin")):
-            raise UserError(f"{out} was begun with another tokenizer, field or filter. Delete it, or change --out.")
+            raise UserError(
+                f"{out} was begun with another tokenizer, field, filter or version. Delete it, or change --out."
+            )
         _write(path, settings.encode())
 
 
-def _finish(out: Path, receipts: list[dict], source: Source, files: list[File], tokenizer: Tokenizer, key: str) -> None:
+def _finish(out: Path, receipts: list[dict], recipe: Recipe) -> None:
+    source, tokenizer, work = recipe.source, recipe.tokenizer, out / WORK
     shards = {receipt["name"]: receipt["bytes"] // tokenizer.dtype.itemsize for receipt in receipts if receipt["bytes"]}
-    if not shards:
+    if not any(receipt["bytes"] and not receipt["validation"] for receipt in receipts):
         raise nothing_in(source)
-    work, total = out / WORK, sum(receipt["documents"] for receipt in receipts)
-    held = _hold_out((np.load(work / f"{name}.index") for name in shards), total, source)
-    listing = [{"path": file.url, "bytes": file.size} for file in files]
+    total = sum(receipt["documents"] for receipt in receipts)
+    if recipe.contents.validation:
+        scored, copies = _named_set(work, receipts)
+    else:
+        scored, copies = _drawn_set(work, receipts, source.validation_fraction, recipe.rules), np.empty((0, 2), "<i8")
+    listing = [{"path": file.url, "bytes": file.size} for file in recipe.contents.files]
     tokenizer.save(work)
     members = {
         "checksums.npy": _npy(np.concatenate([np.load(work / f"{name}.sums") for name in shards])),
-        "validation.npy": _npy(held),
+        "validation.npy": _npy(np.concatenate([scored, copies])),
         "sources.json": json.dumps(listing, indent=1).encode(),
         **{name: (work / name).read_bytes() for name in ("tokenizer.json", "tokenizer_config.json")},
     }
@@ -211,13 +258,15 @@ def _finish(out: Path, receipts: list[dict], source: Source, files: list[File], 
         "version": VERSION,
         "documents": total,
         "tokens": sum(shards.values()),
-        "validation_documents": len(held) if total > 1 else 0,
-        "validation_tokens": int(held[:, 1].sum()),
+        "validation_documents": len(scored),
+        "validation_tokens": int(scored[:, 1].sum()),
+        "validation_copies": len(copies),
         "skipped": sum(receipt["skipped"] for receipt in receipts),
         "source": source.model_dump(exclude={"weight"}),
         "tokenizer": tokenizer.fingerprint,
         "tokenizer_name": tokenizer.hub_name,
-        "identity": key,
+        "identity": recipe.identity,
+        "rules": asdict(recipe.rules),
         "dtype": tokenizer.dtype.str,
         "files": {name: sha(data) for name, data in members.items()},
         "shards": shards,
@@ -227,20 +276,33 @@ def _finish(out: Path, receipts: list[dict], source: Source, files: list[File], 
         (out / stale).unlink()
 
 
-def _hold_out(indices: Iterable[np.ndarray], total: int, source: Source) -> np.ndarray:
-    """The (start, length) of each validation document, in order of hash. An index has (hash, bytes, tokens) rows."""
-    fraction, position, found = source.validation_fraction, 0, []
-    for index in indices:
-        rows = np.column_stack([index[:, :2], position + index[:, 2].cumsum() - index[:, 2], index[:, 2]])
-        found.append(rows if total <= FEW_DOCUMENTS else rows[rows[:, 0] < split.threshold(fraction)])
+def _indices(work: Path, receipts: list[dict], validation: bool) -> Iterator[np.ndarray]:
+    """For each shard of one split, a row for each document: its hash, its bytes, its first token and its tokens."""
+    position = 0
+    for receipt in receipts:
+        index = np.load(work / f"{receipt['name']}.index")
+        if receipt["validation"] == validation:
+            yield np.column_stack([index[:, :2], position + index[:, 2].cumsum() - index[:, 2], index[:, 2]])
         position += int(index[:, 2].sum())
+
+
+def _named_set(work: Path, receipts: list[dict]) -> tuple[np.ndarray, np.ndarray]:
+    """The (start, length) of each validation document in order of hash, and of its copies in the training files."""
+    rows = np.concatenate([np.empty((0, 4), "<i8"), *_indices(work, receipts, validation=True)])
+    copies = [index[np.isin(index[:, 0], rows[:, 0]), 2:] for index in _indices(work, receipts, validation=False)]
+    return rows[np.argsort(rows[:, 0], kind="stable"), 2:], np.concatenate(copies)
+
+
+def _drawn_set(work: Path, receipts: list[dict], fraction: float, rules: Rules) -> np.ndarray:
+    """The (start, length) of each document or passage that is held out, in order of hash."""
+    few, found, size = sum(receipt["documents"] for receipt in receipts) <= FEW_DOCUMENTS, [], 0
+    for index in _indices(work, receipts, validation=False):
+        found.append(index if few else index[index[:, 0] < split.threshold(2 * fraction)])
+        size += int(index[:, 1].sum())
     rows = np.concatenate(found)
-    if total == 1 and (length := split.wanted(position, fraction)):
-        say(f"{source.label} is a single document, so its last {length:,} tokens are held out for validation.")
-        return np.array([(position - length, length)], "<i8")
-    if total <= FEW_DOCUMENTS:
-        rows = rows[split.held_out(rows[:, 0], rows[:, 1], fraction)]
-    return np.ascontiguousarray(rows[np.argsort(rows[:, 0], kind="stable"), 2:])
+    keys, sizes, starts, lengths = rows[np.argsort(rows[:, 0], kind="stable")].T
+    offsets, held = split.middle(lengths, split.held_shares(keys, sizes, size, fraction, rules))
+    return np.column_stack([starts + offsets, held])[held > 0]
 
 
 def _write(path: Path, data: bytes) -> None:

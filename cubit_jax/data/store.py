@@ -1,4 +1,4 @@
-"""Reading tokens at random: from a token store, or from llm.c and Megatron files."""
+"""Reading the tokens of a store at random."""
 
 import hashlib
 import io
@@ -6,12 +6,11 @@ import json
 import mmap
 import re
 import resource
-import struct
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 
@@ -23,8 +22,6 @@ from cubit_jax.errors import DamageError, UserError
 VERSION = 1
 BLOCK = 4096  # Tokens under one checksum.
 CHECK_AT_ONCE = 2**26  # A store of fewer tokens is checked whole on opening. Any store is checked as it is read.
-LLMC = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-MEGATRON = {4: "<i4", 8: "<u2"}
 
 
 def damaged(url: str, how: str) -> DamageError:
@@ -62,7 +59,9 @@ class Store:
         self.edges = list(accumulate((shard.tokens for shard in shards), initial=0))
         self.total = self.edges[-1]
 
-    def hold_out(self, held: np.ndarray, content: str) -> "Store":
+    def hold_out(self, held: np.ndarray, content: str, unscored: int = 0, cut: bool = True) -> "Store":
+        """The last `unscored` stretches are only kept from training. With `cut`, what follows one starts a segment."""
+        self.scored, self.cut = held[: len(held) - unscored], cut
         self.held, self.fingerprint = held, digest(content, self.tokenizer.fingerprint, sha(held.tobytes()))
         starts, lengths = held[np.argsort(held[:, 0])].T
         self.kept_starts = np.append(0, starts + lengths).data
@@ -82,17 +81,21 @@ class Store:
         return tokens
 
     def training(self, start: int, stop: int) -> np.ndarray:
-        starts = self.kept_starts
-        parts = [self.read(starts[i] + low, starts[i] + high) for i, low, high in _spans(self.kept_edges, start, stop)]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        parts = []
+        for index, low, high in _spans(self.kept_edges, start, stop):
+            parts.append(self.read(self.kept_starts[index] + low, self.kept_starts[index] + high))
+            if self.cut and index and not low:
+                parts[-1][0] = self.tokenizer.eot
+        return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.int32)])
 
     def validation(self, limit: int) -> np.ndarray:
-        eot, lengths = self.tokenizer.eot, split.shares(self.held[:, 1], limit)
-        parts = [
-            self.read(int(at), int(at + n))
-            for at, n in zip(self.held[lengths > 0, 0], lengths[lengths > 0], strict=True)
-        ]
-        return split.join([part[1:] if part[0] == eot else part for part in parts], eot)[:limit]
+        starts, lengths = self.scored[:, 0], split.scored_lengths(self.scored[:, 1], limit)
+        stretches = zip(starts[lengths > 0].tolist(), lengths[lengths > 0].tolist(), strict=True)
+        return split.join_passages([self.read(at, at + length) for at, length in stretches], self.tokenizer.eot, limit)
+
+    def check_if_small(self) -> None:
+        if self.total < CHECK_AT_ONCE and self.shards[0].file.local:
+            self.check()
 
     def check(self) -> None:
         for start in range(0, self.total, 2**22):
@@ -147,59 +150,18 @@ def open_store(folder: str) -> Store | None:
             raise damaged(file.url, "has changed since it was written")
         return data
 
-    _allow_open_files()
+    allow_open_files()
     sums, held = (np.load(io.BytesIO(content(name))) for name in ("checksums.npy", "validation.npy"))
     counts = manifest["shards"]
     own_sums = np.split(sums, np.cumsum([-(-tokens // BLOCK) for tokens in counts.values()]))
     shards = [Shard(member(name), manifest["dtype"], counts[name], 0, own_sums[i]) for i, name in enumerate(counts)]
     store = Store(folder, shards, parse_tokenizer(content("tokenizer.json"), content("tokenizer_config.json")))
     store.manifest = manifest
-    if store.total < CHECK_AT_ONCE and shards[0].file.local:
-        store.check()
-    return store.hold_out(held, manifest["files"]["checksums.npy"])
+    return store.hold_out(held, manifest["files"]["checksums.npy"], unscored=manifest.get("validation_copies", 0))
 
 
-def _allow_open_files() -> None:
+def allow_open_files() -> None:
     """Each mapped shard holds a descriptor, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
-
-
-def are_token_files(files: list[File]) -> bool:
-    return all(file.name.endswith((".bin", ".idx")) for file in files)
-
-
-def open_token_files(label: str, files: list[File], tokenizer: Tokenizer, fraction: float) -> Store:
-    """Holds out the files named as validation, as llm.c names them, or else the last documents."""
-    _allow_open_files()
-    urls = dict.fromkeys(file.url[:-4] + ".bin" if file.name.endswith(".idx") else file.url for file in files)
-    store = Store(label, [_foreign_shard(url) for url in urls], tokenizer)
-    middles = [store.read((a + b) // 2, min((a + b) // 2 + BLOCK, b)) for a, b in pairwise(store.edges)]
-    content = digest(store.edges, sha(np.concatenate(middles).tobytes()))
-    named = [i for i, shard in enumerate(store.shards) if re.search(r"(\b|_)val(id|idation)?(\b|_)", shard.file.name)]
-    if 0 < len(named) < len(store.shards):
-        return store.hold_out(np.array([(store.edges[i], store.shards[i].tokens) for i in named]), content)
-    length = min(max(int(fraction * store.total), split.wanted(store.total, fraction)), 2**23)
-    starts = np.flatnonzero(store.read(store.total - length, store.total - length // 2) == tokenizer.eot)
-    length -= int(starts[0]) if len(starts) else 0
-    return store.hold_out(np.array([(store.total - length, length)]), content)
-
-
-def _foreign_shard(url: str) -> Shard:
-    if (file := find(url)) is None:
-        raise UserError(f"{url} is missing, and its .idx file is of no use alone.")
-    if index := find(url[:-4] + ".idx"):
-        magic, version, code, sequences = struct.unpack("<9sQBQ", index.read(0, 26).ljust(26))
-        if magic != b"MMIDIDX\0\0" or version != 1 or code not in MEGATRON:
-            raise UserError(f"{index.url} is not a Megatron index of version 1 with uint16 or int32 tokens.")
-        if index.size < 34 + 12 * sequences:
-            raise DamageError(f"{index.url} is cut short.")
-        end = 34 + 12 * sequences  # The header, then each sequence's length, then its offset in bytes.
-        last, offset = index.read(30 + 4 * sequences, 34 + 4 * sequences), index.read(end - 8, end)
-        tokens = int.from_bytes(offset, "little") // np.dtype(MEGATRON[code]).itemsize + int.from_bytes(last, "little")
-        return Shard(file, MEGATRON[code], tokens if sequences else 0)
-    magic, version, tokens = struct.unpack("<iiI", file.read(0, 12).ljust(12))
-    if (magic, version) not in LLMC:
-        raise UserError(f"{url} is binary, with neither an llm.c header nor a Megatron .idx file beside it.")
-    return Shard(file, LLMC[magic, version], tokens, header=1024)

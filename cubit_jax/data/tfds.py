@@ -3,19 +3,19 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-from cubit_jax.data.files import PIECE_BYTES, File, Piece, list_files
+from cubit_jax.data.files import File
+from cubit_jax.data.listing import list_files
 from cubit_jax.errors import PassingError, UserError
 
 SHARD = re.compile(r"-(?P<split>\w+)\.(?P<format>array_record|tfrecord|riegeli|parquet)-\d+-of-\d+$")
 REMEDY = "Build it with `tfds build {} --file_format=array_record`, and set TFDS_DATA_DIR if it lies elsewhere."
 
 
-def shards(url: str) -> list[File]:
+def shards(url: str, all_splits: bool) -> list[File]:
     """The files of `tfds://NAME` or `tfds://NAME@SPLIT`. Nothing is downloaded."""
     from tensorflow_datasets.core import read_only_builder
 
@@ -24,10 +24,18 @@ def shards(url: str) -> list[File]:
         folder = read_only_builder.builder_from_files(name, data_dir=os.environ.get("TFDS_DATA_DIR")).data_dir
     except Exception as error:  # TFDS has exceptions of its own.
         raise UserError(f"TFDS cannot open {name}: {str(error).split('. ')[0]}. {REMEDY.format(name)}") from None
-    return one_split(list_files(str(folder)), split or "train")
+    files = list_files(str(folder))
+    return choose(files, all_splits) if all_splits and not split else _one_split(files, split or "train")
 
 
-def one_split(files: list[File], split: str = "") -> list[File]:
+def choose(files: list[File], all_splits: bool) -> list[File]:
+    """Of a data set's files, the shards to read. With `all_splits`, the validation and test splits' are among them."""
+    chosen, splits = _one_split(files), {match["split"] for file in files if (match := SHARD.search(file.path))}
+    others = splits & {"val", "valid", "validation", "dev", "test"} if all_splits and len(splits) > 1 else set()
+    return chosen + [file for split in sorted(others) for file in _one_split(files, split)]
+
+
+def _one_split(files: list[File], split: str = "") -> list[File]:
     """Of a data set's files, the shards of the given split, else of the only one, else of `train`."""
     found = {file: match["split"] for file in files if (match := SHARD.search(file.path))}
     splits = sorted(set(found.values()))
@@ -53,26 +61,24 @@ def _builder(folder: str) -> Any:
     return builder
 
 
-def pieces(file: File) -> list[Piece]:
-    """Ranges of a shard's records, numbered through the whole split."""
+def _split_of(file: File) -> tuple[Any, str]:
     match = SHARD.search(file.path)
     assert match is not None
-    builder = _builder(posixpath.dirname(file.url))
-    lengths, shard = builder.info.splits[match["split"]].shard_lengths, int(file.path.split("-")[-3])
+    return _builder(posixpath.dirname(file.url)), match["split"]
+
+
+def ranges(file: File, parts: int) -> list[tuple[int, int]]:
+    """Of a shard's examples, numbered through the whole split."""
+    builder, split = _split_of(file)
+    lengths, shard = builder.info.splits[split].shard_lengths, int(file.path.split("-")[-3])
     first, records = sum(lengths[:shard]), lengths[shard]
-    parts = min(file.size // PIECE_BYTES + 1, records)
-    edges = [first + records * part // parts for part in range(parts + 1)] if parts else []
-    return [Piece(_read, file, file.size // parts, a, b, (builder, match["split"])) for a, b in pairwise(edges)]
+    parts = min(parts, records)
+    return list(pairwise(first + records * part // parts for part in range(parts + 1))) if parts else []
 
 
-def _read(piece: Piece, fields: list[str], first: int) -> Iterator[tuple[int, Any, int]]:
-    builder, split = piece.handle
+def examples(file: File, start: int, stop: int) -> list[dict]:
+    builder, split = _split_of(file)
     try:
-        records = builder.as_data_source(split=f"{split}[{piece.start}:{piece.stop}]")
-        found = records.__getitems__(range(first, len(records)))
+        return builder.as_data_source(split=f"{split}[{start}:{stop}]").__getitems__(range(stop - start))
     except Exception as error:  # The reader does not tell damage from a failed read, so neither may be skipped.
-        raise PassingError(
-            f"Cannot read {piece.file.url} ({error}). If that lasts, build the data set again."
-        ) from None
-    for number, record in enumerate(found, first):
-        yield number, record, piece.size * (number + 1) // len(records)
+        raise PassingError(f"Cannot read {file.url} ({error}). If that lasts, build the data set again.") from None

@@ -4,10 +4,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextvars import ContextVar
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from cubit_jax.errors import PassingError
 
@@ -30,14 +30,8 @@ def pause(seconds: float) -> None:
     raise PassingError("The data is no longer wanted.")
 
 
-def ahead(
-    function: Callable[[T], U],
-    items: Iterable[T],
-    threads: int,
-    depth: int,
-    interrupted: Callable[[], Any] = lambda: False,
-) -> Generator[U, None, None]:
-    """`map` on threads, in order, at most `depth` items ahead. A long wait ends once `interrupted()` is true.
+def ahead(function: Callable[[T], U], items: Iterable[T], threads: int, depth: int) -> Generator[U, None, None]:
+    """`map` on threads, in order, at most `depth` items ahead.
 
     The standard library's pool joins its threads at exit, so a server that never answers would keep the process alive.
     """
@@ -55,12 +49,6 @@ def ahead(
             except BaseException as error:
                 task[0].set_exception(error)
 
-    def result() -> U:
-        while not wait([pending[0]], GRACE).done:
-            if interrupted():
-                raise PassingError("Stopped while waiting for data.")
-        return pending.popleft().result()
-
     try:
         for item in items:
             pending.append(Future())
@@ -69,9 +57,9 @@ def ahead(
                 workers.append(threading.Thread(target=work, name="data", daemon=True))
                 workers[-1].start()
             if len(pending) > depth:
-                yield result()
+                yield pending.popleft().result()
         while pending:
-            yield result()
+            yield pending.popleft().result()
     finally:
         closings[-1].set()
         for _ in workers:

@@ -49,8 +49,7 @@ def read_stream(
     """All of `data` in order, or else the run's validation documents, cut to `max_tokens` targets."""
     limit = None if max_tokens is None else max_tokens + 1
     if data is not None:
-        reading = trained.config.data.model_copy(update={"text_field": text_field} if text_field else {})
-        parts = {data: read_tokens(data, trained.tokenizer, reading, limit)}
+        parts = {data: read_tokens(data, trained.tokenizer, trained.config.data, limit, text_field)}
     else:
         parts = Run.open(run).validation() if is_run(resolve(run)) else {}
     if sum(map(len, parts.values())) < 2:

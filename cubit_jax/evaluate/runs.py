@@ -19,7 +19,7 @@ from cubit_jax.train.run import Run
 # These keys change how a run is watched. The fingerprints in run.json stand for the data and the tokenizer.
 WATCHING = (
     *("checkpoint.", "train.log_every", "train.validat", "train.stall_timeout", "train.profile"),
-    *("data.path", "data.tokenizer", "data.validation_tokens"),
+    *("data.path", "data.tokenizer", "data.validation_path", "data.validation_tokens"),
 )
 # These change how fast it goes. An unset vocabulary is filled in when it starts.
 RUNNING = ("mesh.", "model.remat", "model.unroll", "model.implementation", "train.accumulation", "model.vocab_size")

@@ -18,13 +18,14 @@ from cubit_jax.config import Config
 from cubit_jax.data.corpus import Corpus, open_corpus
 from cubit_jax.errors import MISTAKE, PassingError, UserError, explain
 from cubit_jax.train import cluster, stops
-from cubit_jax.train.checkpoint import Saver
+from cubit_jax.train.checkpoint import Saver, agreed_steps
 from cubit_jax.train.divergence import divergence, not_finite
 from cubit_jax.train.feed import Feed
 from cubit_jax.train.files import resolve
 from cubit_jax.train.lease import Lease
 from cubit_jax.train.mesh import make_mesh
 from cubit_jax.train.metrics import log_ends
+from cubit_jax.train.record import read_facts
 from cubit_jax.train.report import Report
 from cubit_jax.train.run import Run, check_free_or_ours
 from cubit_jax.train.scoring import validation_loss
@@ -57,10 +58,11 @@ def train(config: Config, run_dir: str | PathLike[str]) -> Outcome:
         stack.callback(guards.beat, "closing")
         begun = False
         try:
-            corpus = open_corpus(config.data, jax.process_count())
+            cluster.gather(True)  # Nobody reads the folder until the leader holds it.
+            facts = read_facts(folder) if agreed_steps(folder) else None
+            corpus = open_corpus(config.data, jax.process_count(), facts)
             guards.beat("starting")
             trainer = Trainer(config.for_vocabulary(corpus.tokenizer.vocab_size), mesh, corpus.tokenizer.eot)
-            cluster.gather(True)  # Nobody reads the folder until the leader holds it.
             begin = start(folder, trainer, corpus, confirm)
             if begin.step >= config.train.steps:
                 _check_sound(begin.run)
@@ -112,7 +114,7 @@ def _job(trainer: Trainer, corpus: Corpus, begin: Start, guards: _Guards) -> Out
     assert isinstance(trainer.mesh, jax.sharding.Mesh)
     with (
         closing(Feed(corpus, config, trainer.mesh, begin.step, begin.cursors)) as feed,
-        closing(Report(trainer, begin, corpus.tokens, guards.confirm)) as report,
+        closing(Report(trainer, begin, corpus, guards.confirm)) as report,
         closing(Saver(run.folder, config.checkpoint.keep, run.facts["milestones"], on_saved)) as saver,
     ):
         return _steps(trainer, begin, feed, report, saver, guards)

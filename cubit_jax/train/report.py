@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 import jax
 from jax import Array
 
+from cubit_jax.data.corpus import Corpus
 from cubit_jax.ops import choice
 from cubit_jax.progress import progress
 from cubit_jax.train.cluster import is_leader, say
@@ -18,7 +19,7 @@ from cubit_jax.train.step import Trainer
 
 
 class Report:
-    def __init__(self, trainer: Trainer, begin: Start, corpus_tokens: int | None, confirm: Callable[[], None]):
+    def __init__(self, trainer: Trainer, begin: Start, corpus: Corpus, confirm: Callable[[], None]):
         config, model, step, seconds = trainer.config, trainer.model, begin.step, begin.seconds
         self.seconds = seconds
         """Time spent in steps and saves, over all the run's jobs. Compiling and validating are left out."""
@@ -29,12 +30,12 @@ class Report:
             return
         self._peak_rate = peak_flops(model.dtype.name) / model.flops_per_token(config.data.seq_len)
         axes = ", ".join(f"{axis} {size}" for axis, size in trainer.mesh.shape.items() if size > 1)
-        epochs = f", {self._tokens * config.train.steps / corpus_tokens:.2f} epochs" if corpus_tokens else ""
+        say(corpus.describe(config.train.steps))
         say(
             f"{config.model.mixer}: {model.parameter_count():,} parameters, {model.dtype.name}, "
             f"implementation {trainer.implementation}\n"
             f"{trainer.mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}, "
-            f"{self._tokens:,} tokens a step{epochs} of {config.data.path}\n{trainer.strategy}"
+            f"{self._tokens:,} tokens a step\n{trainer.strategy}"
         )
         if advice := choice.advice(config.model.implementation, trainer.cases[0], trainer.mesh.abstract_mesh):
             say(advice)

@@ -53,11 +53,14 @@ class Run:
         corpus: str | None,
         validation: dict[str, Any],
         ran: Mapping[str, Any] = {},
+        rules: dict[str, Any] | None = None,
     ) -> "Run":
         """Describe a run that has no checkpoint yet."""
         parameters = LanguageModel.abstract(config.model).parameter_count()
         facts = {"corpus": corpus, "tokenizer": tokenizer.fingerprint, "parameters": parameters, "checkpoint": None}
-        run = cls(folder, config, facts | {"ran": {}, "milestones": [], "changes": []}).changed(config, 0, ran)
+        run = cls(folder, config, facts | {"rules": rules, "ran": {}, "milestones": [], "changes": []}).changed(
+            config, 0, ran
+        )
         run.save()
         tokenizer.save(folder)
         run.save_validation(validation)

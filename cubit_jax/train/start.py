@@ -42,7 +42,7 @@ def start(folder: epath.Path, trainer: Trainer, corpus: Corpus, confirm: Callabl
     if is_leader():
         ran, validation = _ran(folder, trainer, corpus), corpus.validation()
         confirm()
-        Run.create(folder, trainer.config, corpus.tokenizer, corpus.fingerprint, validation, ran)
+        Run.create(folder, trainer.config, corpus.tokenizer, corpus.fingerprint, validation, ran, corpus.facts["rules"])
     gather(True)
     return Start(Run.open(folder), state)
 

@@ -3,6 +3,7 @@ import json
 import random
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from types import SimpleNamespace
 
@@ -11,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from cubit_jax.data.archives import zstd
 from cubit_jax.data.config import DataConfig
 from cubit_jax.data.corpus import open_corpus, read_tokens
-from cubit_jax.data.sources import zstd
+from cubit_jax.data.rules import CURRENT
 from cubit_jax.data.tokenizer import load_tokenizer
 from tests import vocabularies
 
@@ -47,9 +49,9 @@ def read(path, **keys):
     return documents(read_tokens(str(path), load_tokenizer("bytes"), DataConfig(**keys), None))
 
 
-def corpus(path, hosts=1, **keys):
+def corpus(path, hosts=1, facts=None, **keys):
     keys = {"path": path if isinstance(path, dict | list) else str(path), "seq_len": 16, "batch_size": 8} | keys
-    return open_corpus(DataConfig.model_validate_json(json.dumps(keys)), hosts)
+    return open_corpus(DataConfig.model_validate_json(json.dumps(keys)), hosts, facts)
 
 
 def take(corpus, steps, seed=0, step=0, rows=None, cursors=None):
@@ -79,8 +81,14 @@ def bpe(tmp_path_factory):
 
 
 @pytest.fixture
+def rules(monkeypatch):
+    """Changes the rules that a new run takes."""
+    return lambda **changes: monkeypatch.setattr("cubit_jax.data.corpus.CURRENT", replace(CURRENT, **changes))
+
+
+@pytest.fixture
 def small_shards(monkeypatch):
     monkeypatch.setattr("cubit_jax.data.prepare.JOB_BYTES", 20_000)
     monkeypatch.setattr("cubit_jax.data.prepare.BUNDLE_BYTES", 3_000)
     monkeypatch.setattr("cubit_jax.data.stream.BUNDLE_BYTES", 2_000)
-    monkeypatch.setattr("cubit_jax.data.sources.PIECE_BYTES", 5_000)
+    monkeypatch.setattr("cubit_jax.data.pieces.PIECE_BYTES", 5_000)

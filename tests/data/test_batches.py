@@ -1,3 +1,5 @@
+import os
+import shutil
 import threading
 from collections import Counter
 
@@ -85,8 +87,8 @@ def test_no_corpus_of_a_mixture_ever_goes_back():
 
 
 @pytest.mark.parametrize("sample", [10**8, 8000])
-def test_one_stream_reads_each_training_document_once_an_epoch(sample, folder, kit, monkeypatch):
-    monkeypatch.setattr("cubit_jax.data.stream.SAMPLE_BYTES", sample)
+def test_one_stream_reads_each_training_document_once_an_epoch(sample, folder, kit, rules):
+    rules(sample_bytes=sample)
     keys = {"validation_fraction": 0.1, "seq_len": 256}
     corpus = kit.corpus(folder, stream=True, streams=1, **keys)
     rows = kit.tokens(corpus, 50).reshape(-1, 257)
@@ -110,9 +112,9 @@ def test_streams_of_unequal_size_end_an_epoch_together(kit, tmp_path):
     assert all(abs(counts[ord(letter)] - length) < 64 for letter, length in lengths.items())
 
 
-def test_a_stream_with_no_training_text_borrows_some(kit, tmp_path, monkeypatch):
-    monkeypatch.setattr("cubit_jax.data.stream.SAMPLE_BYTES", 1)
-    monkeypatch.setattr("cubit_jax.data.stream.SAMPLERS", 1)
+def test_a_stream_with_no_training_text_borrows_some(kit, tmp_path, monkeypatch, rules):
+    rules(sample_bytes=1)
+    monkeypatch.setattr("cubit_jax.data.sample.LANES", 1)
     for index in range(4):
         kit.write(tmp_path / f"{index}.jsonl", [{"text": str(index) * 50, "odd": index % 2 == 1}] * 5)
     corpus = kit.corpus(tmp_path, stream=True, filter="odd=true")
@@ -121,8 +123,8 @@ def test_a_stream_with_no_training_text_borrows_some(kit, tmp_path, monkeypatch)
     np.testing.assert_array_equal(kit.tokens(corpus, 1, step=19, cursors=batches[18].cursors)[0], batches[19].tokens)
 
 
-def test_a_stream_reports_bad_records_and_a_lost_place(kit, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("cubit_jax.data.stream.SAMPLE_BYTES", 1000)
+def test_a_stream_reports_bad_records_and_a_lost_place(kit, tmp_path, rules, capsys):
+    rules(sample_bytes=1000, shuffle_bytes=1000)
     path = kit.write(tmp_path / "a.jsonl", [*kit.texts(30), {"other": 1}])
     with pytest.raises(UserError, match="line 31"):
         kit.take(kit.corpus(path, stream=True), 100)
@@ -144,3 +146,24 @@ def test_closing_leaves_no_thread(stream, folder, kit):
 def test_a_corpus_shorter_than_a_sequence_is_refused(kit, tmp_path):
     with pytest.raises(UserError, match="too few for one sequence"):
         kit.take(kit.corpus(kit.write(tmp_path / "a.jsonl", ["tiny"])), 1)
+
+
+@pytest.mark.parametrize("count", [1, 50])
+def test_a_small_stream_differs_between_seeds(count, kit, tmp_path):
+    corpus = kit.corpus(kit.write(tmp_path / "a.jsonl", kit.texts(count, words=5000 // count)), stream=True)
+    assert len({kit.tokens(corpus, 1, seed).tobytes() for seed in range(4)}) == 4
+    batches = kit.take(corpus, 3, seed=1)
+    np.testing.assert_array_equal(kit.tokens(corpus, 1, 1, 2, cursors=batches[1].cursors)[0], batches[2].tokens)
+
+
+@pytest.mark.parametrize("remembered", [False, True])
+def test_a_stream_notices_an_edit_anywhere_but_not_a_copy(remembered, folder, kit, rules, monkeypatch):
+    rules(sample_bytes=100)
+    monkeypatch.setattr("cubit_jax.data.checksums.REMEMBER_FROM", 0 if remembered else 2**28)
+    before, path = kit.corpus(folder, stream=True).fingerprint, folder / "b.jsonl"
+    os.utime(path, (0, 0))
+    copy = shutil.copytree(folder, folder.with_name("copy"))
+    assert kit.corpus(folder, stream=True).fingerprint == kit.corpus(copy, stream=True).fingerprint == before
+    path.write_bytes(b"rodge".join(path.read_bytes().rsplit(b"ridge", 1)))
+    os.utime(path, (0, 0))
+    assert kit.corpus(folder, stream=True).fingerprint != before

@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -136,7 +137,7 @@ def test_a_stream_keeps_no_copy_and_resumes_within_its_own_files(web, kit, tmp_p
     web.requests.clear()
     np.testing.assert_array_equal(kit.tokens(corpus, 1, 0, 399, [0], batches[-2].cursors)[0], batches[-1].tokens[:1])
     assert len(web.requests) <= 2 and not (tmp_path / "cache").exists()  # Its file, and the next if it reads ahead.
-    monkeypatch.setattr("cubit_jax.data.corpus.PREPARE_UNASKED", 100)
+    monkeypatch.setattr("cubit_jax.data.cache.PREPARE_UNASKED", 100)
     with pytest.raises(UserError, match=r"data.stream=true"):
         kit.corpus(urls)
 
@@ -180,13 +181,19 @@ def test_parquet_is_read_by_footer_and_row_group(hub, web, kit, tmp_path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_signal_ends_the_wait_and_the_retries(stream, web, kit, tmp_path, monkeypatch):
+def test_a_signal_ends_the_wait_and_the_retries(stream, web, kit, tmp_path):
     main(["prepare", kit.write(tmp_path / "a.jsonl", kit.texts(4)), "--out", str(tmp_path / "store")])
     corpus = kit.corpus(f"{web.url}/{'a.jsonl' if stream else 'store'}", stream=stream, batch_size=1, seq_len=400)
-    monkeypatch.setattr("cubit_jax.data.workers.GRACE", 0.1)
-    web.fault, web.retry_after = lambda is_range: 503, "500"
-    with pytest.raises(PassingError, match="Stopped while waiting"):
-        next(corpus.batches(0, 0, [0], None, interrupted=lambda: True))
+    main_thread, first = threading.get_ident(), threading.Lock()
+
+    def busy(is_range):
+        if first.acquire(blocking=False):
+            signal.pthread_kill(main_thread, signal.SIGINT)
+        return 503
+
+    web.fault, web.retry_after = busy, "500"
+    with pytest.raises(KeyboardInterrupt):
+        next(corpus.batches(0, 0, [0], None))
     for thread in threading.enumerate():
         if thread.name == "data":
             thread.join(20)
@@ -195,13 +202,18 @@ def test_a_signal_ends_the_wait_and_the_retries(stream, web, kit, tmp_path, monk
 
 def test_a_silent_server_does_not_block_the_exit(web, kit, tmp_path):
     kit.write(tmp_path / "a.jsonl", kit.texts(20))
-    web.faults = ["silence"] * 100 + [None]
     script = f"""from cubit_jax.data import config, corpus, workers
 workers.GRACE = 0.1
-opened = corpus.open_corpus(config.DataConfig(path="{web.url}/a.jsonl", stream=True))
-next(opened.batches(0, 0, range(32), None, lambda: True))"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=50)
-    assert done.returncode == 1 and "Stopped while waiting" in done.stderr
+next(corpus.open_corpus(config.DataConfig(path="{web.url}/a.jsonl", stream=True)).batches(0, 0, range(32)))"""
+
+    def silent(is_range):
+        if is_range and web.requests:
+            process.send_signal(signal.SIGINT)
+            return "silence"
+
+    web.fault = silent
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True) as process:
+        assert "KeyboardInterrupt" in process.communicate(timeout=50)[1]
 
 
 def test_a_hub_that_is_down_is_a_passing_fault_and_a_store_needs_none(nowhere, bpe, kit, tmp_path, monkeypatch):

@@ -2,15 +2,16 @@ import errno
 import gzip
 import io
 import json
+from itertools import count
 
 import numpy as np
 import pytest
 import yaml
 
 from cubit_jax.cli import main
+from cubit_jax.data.archives import zstd
 from cubit_jax.data.config import DataConfig
 from cubit_jax.data.corpus import read_tokens
-from cubit_jax.data.sources import zstd
 from cubit_jax.data.tokenizer import load_tokenizer
 from cubit_jax.errors import DamageError, UserError
 from cubit_jax.paths import shipped
@@ -24,7 +25,7 @@ def test_every_format_gives_the_same_documents(name, kit, tmp_path, small_shards
 
 @pytest.mark.parametrize("size", [1, 2, 7, 14, 15, 16, 40])
 def test_byte_ranges_read_each_line_once_and_know_its_number(size, kit, tmp_path, monkeypatch):
-    monkeypatch.setattr("cubit_jax.data.sources.PIECE_BYTES", size)
+    monkeypatch.setattr("cubit_jax.data.pieces.PIECE_BYTES", size)
     texts = ["ab", "c" * 50, "de", "f", "gh"]
     path = kit.write(tmp_path / "a.jsonl", texts)
     assert kit.read(path) == texts
@@ -102,21 +103,34 @@ GOOD = b'{"text": "fine"}\n'
         ("x.jsonl", GOOD + b'{"text": "\\ud800"}', "line 2: it is not UTF-8"),
         ("x.jsonl", b"[" * 900, "line 1: it is not JSON"),
         ("x.jsonl", b'{"text": "' + b"a" * 5000 + b'"}\n' + GOOD, "line 1: it is over the limit"),
-        ("x.json", b'[{"text": "a"}]', "line 1: it holds a list"),
+        ("x.jsonl", b'[{"text": "a"}]', "line 1: it holds a list"),
+        ("x.json", b'[{"text": "a"}, "b"]', "record 2: it is not an object"),
+        ("x.json", b'[{"text": "a"},\n{"text": "b"', "record 2: from here on it is not JSON"),
+        ("x.json", b'[{"text": "a"}]\n[{"text": "b"}]', "record 2: more follows the array"),
+        ("x.csv", b"id,body\n1,one\n", "it has no column 'text', for its header is 'id,body'"),
+        ("x.csv", b'id,text\n1,"one\ntwo"\n2,three, four\n', "line 4: it has 3 cells under 2 columns"),
+        ("x.csv", b'id,text\n1,"one\n2,two\n', "line 2: from here on it is not CSV"),
+        ("x.csv", b"id,text\n1,caf\xe9\n", "line 2: it is not UTF-8"),
+        ("x.csv", b"text,text\na,b\n", "two columns named 'text'"),
+        ("x.tsv", "id\ttext\n1\tone\n".encode("utf-16"), "binary or UTF-16"),
+        ("x.txt", b"one\n<|endoftext|>\n" + b"a\n" * 900 + b"<|endoftext|>\ntwo", "line 3: it is over the limit"),
+        ("x.arrow", b"no Arrow file", "cut short"),
+        ("x.zip", b"PK\3\4 and no more", "cut short"),
+        ("x.bin", bytes(range(100)), "token files cannot be read among text"),
         ("x.txt", b"one\ntwo\ncaf\xe9", "line 3: it is not UTF-8"),
         ("x.txt", b"a" * 5000, "over the limit"),
         ("x.txt", "text".encode("utf-16"), "binary or UTF-16"),
         ("x.png", b"\x89PNG\0\0", "binary"),
         ("x.jsonl.gz", gzip.compress(GOOD * 9)[:-9], r"line \d+: the file is cut short"),
-        ("x.jsonl.zst", zstd.compress(GOOD * 9)[:-3], r"line \d+: the file is cut short"),
+        ("x.jsonl.zst", zstd.compress(GOOD * 9)[:-3], "cut short"),
         ("x.jsonl.zst", b"", "cut short"),
         ("x.jsonl.gz", b"", "cut short"),
         ("x.parquet", b"PAR1 and no more", "cut short"),
     ],
-    ids=range(17),
+    ids=count(),
 )
 def test_bad_input_names_its_place_or_is_skipped_and_counted(name, data, message, kit, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("cubit_jax.data.sources.MAX_DOCUMENT", 1000)
+    monkeypatch.setattr("cubit_jax.data.formats.MAX_DOCUMENT", 1000)
     (tmp_path / name).write_bytes(data)
     (tmp_path / "z.txt").write_text("after")
     with pytest.raises(DamageError if "cut short" in message else UserError, match=f"{name}.*{message}.*skip_bad"):
@@ -176,7 +190,7 @@ def pg19(kit, tmp_path, monkeypatch):
 
     monkeypatch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    books = {"train": kit.texts(40), "test": kit.texts(5, seed=1)}
+    books = {"train": kit.texts(40), "validation": kit.texts(3, seed=2), "test": kit.texts(5, seed=1)}
 
     class Books(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         name, VERSION = "pg19", tfds.core.Version("0.1.1")
@@ -197,11 +211,14 @@ def pg19(kit, tmp_path, monkeypatch):
 
 
 def test_tfds_by_preset_name_split_and_folder(pg19, kit, tmp_path, monkeypatch):
-    monkeypatch.setattr("cubit_jax.data.tfds.PIECE_BYTES", 30_000)
+    monkeypatch.setattr("cubit_jax.data.pieces.PIECE_BYTES", 30_000)
     folder, books = pg19
     assert main(["prepare", "pg19", "--out", str(tmp_path / "store")]) == 0
-    assert sorted(kit.read(tmp_path / "store")) == sorted(books["train"])
-    assert kit.read(folder, text_field="book_text") == kit.read(tmp_path / "store")
+    assert sorted(kit.read(tmp_path / "store")) == sorted(books["train"] + books["validation"])
+    assert sorted(kit.documents(kit.corpus(tmp_path / "store").validation()["validation"])) == sorted(
+        books["validation"]
+    )
+    assert kit.read(folder, text_field="book_text") == kit.read(tmp_path / "store")[:40]
     assert sorted(kit.read("tfds://pg19@test", text_field="book_text")) == sorted(books["test"])
     stream = kit.corpus("tfds://pg19", text_field="book_text", stream=True)
     batches = kit.take(stream, 30)

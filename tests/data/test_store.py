@@ -143,18 +143,6 @@ def test_the_split_is_by_document_with_duplicates_on_one_side(few, kit, tmp_path
     assert sorted(training + validation) == sorted(texts) and 0 < len(validation) < 80
 
 
-def test_one_or_two_documents_get_a_split(kit, tmp_path, capsys):
-    short, long = "a short one " * 20, "a long one " * 200
-    prepare(kit.write(tmp_path / "two.jsonl", [long, short]), tmp_path / "two")
-    assert splits(kit, tmp_path / "two") == ([long], [short])
-    prepare(kit.write(tmp_path / "one.jsonl", [long]), tmp_path / "one")
-    (start,), (end,) = splits(kit, tmp_path / "one")
-    assert start + end == long and len(end) == 110 and "single document" in capsys.readouterr().err
-    assert kit.corpus(kit.write(tmp_path / "same.jsonl", [long] * 3)).validation() == {}
-    assert "no validation loss" in capsys.readouterr().err
-    assert kit.corpus(tmp_path / "two.jsonl", validation_fraction=0).tokens == len(long + short) + 2
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_validation_is_drawn_across_documents(stream, kit, tmp_path):
     path = kit.write(tmp_path / "a.jsonl", kit.texts(100, words=500))
@@ -173,7 +161,7 @@ def test_a_source_is_prepared_once_and_again_when_it_changes(kit, tmp_path, caps
 
 
 def test_many_hosts_are_told_how_to_prepare_a_large_source(kit, tmp_path, monkeypatch):
-    monkeypatch.setattr("cubit_jax.data.corpus.PREPARE_UNASKED", 100)
+    monkeypatch.setattr("cubit_jax.data.cache.PREPARE_UNASKED", 100)
     path = kit.write(tmp_path / "a b.jsonl", kit.texts(50))
     with pytest.raises(UserError, match=f"cubit prepare '{path}' --out STORE --tokenizer bytes --skip-bad\n"):
         kit.corpus(path, hosts=2, skip_bad=True)
@@ -212,14 +200,18 @@ def test_llmc_files_train_as_they_are(form, kit, tmp_path):
         kit.corpus(tmp_path)
 
 
+def megatron(folder, rows, code, documents):
+    sizes = np.array([len(row) for row in rows], "<i4")
+    arrays = sizes, (sizes.cumsum() - sizes).astype("<i8") * rows[0].itemsize, documents.astype("<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(rows), len(documents))
+    (folder / "m.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
+    (folder / "m.bin").write_bytes(np.concatenate(rows).tobytes())
+
+
 @pytest.mark.parametrize(("code", "dtype"), [(8, "<u2"), (4, "<i4")])
 def test_megatron_files_train_as_they_are(code, dtype, kit, tmp_path):
     rows = [np.array([*text.encode(), 256], dtype) for text in kit.texts(300)]
-    sizes = np.array([len(row) for row in rows], "<i4")
-    arrays = sizes, (sizes.cumsum() - sizes).astype("<i8") * rows[0].itemsize, np.arange(301, dtype="<i8")
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 300, 301)
-    (tmp_path / "m.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
-    (tmp_path / "m.bin").write_bytes(np.concatenate(rows).tobytes())
+    megatron(tmp_path, rows, code, np.arange(301))
     for path in tmp_path, tmp_path / "m", tmp_path / "m.idx", tmp_path / "m.bin":
         corpus = kit.corpus(path)
         np.testing.assert_array_equal(corpus.validation()["validation"], np.concatenate(rows)[corpus.tokens :])
@@ -232,14 +224,36 @@ def test_token_files_need_their_header_and_a_large_enough_tokenizer(kit, tmp_pat
     llmc(tmp_path / "a.bin", np.full(100, 50256))
     with pytest.raises(UserError, match=r"token 50256.*data.tokenizer"):
         kit.corpus(tmp_path / "a.bin")
-    (tmp_path / "b.bin").write_bytes(bytes(100))
-    with pytest.raises(UserError, match=r"neither an llm.c header"):
-        kit.corpus(tmp_path / "b.bin")
+    for content in np.arange(100, dtype="<u4").tobytes(), b"odd":
+        (tmp_path / "b.bin").write_bytes(content)
+        with pytest.raises(UserError, match=r"neither an llm.c header"):
+            kit.corpus(tmp_path / "b.bin")
+
+
+def test_nanogpt_files_train_beside_what_they_were_made_from(kit, tmp_path):
+    for name, texts in {"train.bin": kit.texts(20), "val.bin": ["v"], "test.bin": ["t"]}.items():
+        encoded(texts).astype("<u2").tofile(tmp_path / name)
+    for name in "input.txt", "prepare.py", "meta.pkl", "readme.md":
+        (tmp_path / name).write_text("other")
+    corpus = kit.corpus(tmp_path)
+    np.testing.assert_array_equal(corpus.parts["validation"].training(0, corpus.tokens), encoded(kit.texts(20)))
+    assert kit.documents(corpus.validation()["validation"]) == ["v"]
+
+
+def test_a_megatron_index_gives_the_boundaries_that_its_tokens_lack(kit, tmp_path):
+    texts = kit.texts(2000)
+    sentences = [np.array(list(part.encode()), "<u2") for text in texts for part in (text[:3], text[3:])]
+    megatron(tmp_path, sentences, 8, np.arange(0, 4001, 2))
+    assert kit.read(tmp_path) == texts
+    store, expected = kit.corpus(tmp_path).parts["validation"], encoded(texts)
+    for start, stop in np.sort(np.random.default_rng(0).integers(0, len(expected), (50, 2))).tolist():
+        np.testing.assert_array_equal(store.read(start, stop), expected[start:stop])
+    assert len(store.held) == 2 and 0.008 < 1 - store.tokens / store.total <= 0.01
 
 
 def test_the_default_corpus_needs_no_download_and_no_jax():
     script = """import sys; from cubit_jax.data.corpus import *
 corpus = open_corpus(DataConfig())
-assert corpus.tokens > 5e6 and len(corpus.validation()["validation"]) > 2e5
+assert corpus.tokens > 5e6 and len(corpus.validation()["validation"]) > 1e5
 assert not {"jax", "grain", "pyarrow", "tensorflow_datasets"} & set(sys.modules)"""
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

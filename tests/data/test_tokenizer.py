@@ -41,9 +41,9 @@ def awkward_texts():
 @pytest.mark.parametrize(
     ("kind", "fingerprint", "ids", "shards"),
     [
-("byte_level", "a44388788638e1fbd99eb472", "c123d0a4aaded2a9b9fce136", "39ab6417de9dcaa0"),
-("sentencepiece", "ececd4606b488878b56251bb", "805dc0e3162457bbebc68f62", "5e1c514ec9137f52"),
-("unigram", "f54f930dee9a50a8e5c78f59", "6bb7161488ead2cf89e68f33", "33ad70eed159f7cf"),
+        ("byte_level", "a44388788638e1fbd99eb472", "c123d0a4aaded2a9b9fce136", "39ab6417de9dcaa0"),
+        ("sentencepiece", "ececd4606b488878b56251bb", "805dc0e3162457bbebc68f62", "5e1c514ec9137f52"),
+        ("unigram", "f54f930dee9a50a8e5c78f59", "6bb7161488ead2cf89e68f33", "33ad70eed159f7cf"),
     ],
 )
 def test_ids_fingerprints_and_stores_are_the_first_releases_under_either_library(

@@ -11,7 +11,6 @@ import time
 import pytest
 import yaml
 from etils import epath
-from tokenizers import ByteLevelBPETokenizer
 
 from cubit_jax.cli import main
 from cubit_jax.config import load_config
@@ -23,6 +22,7 @@ from cubit_jax.train.files import saved_steps
 from cubit_jax.train.loop import train
 from cubit_jax.train.run import Run
 from cubit_jax.train.status import status
+from tests import vocabularies
 from tests.train.conftest import SHORT
 
 
@@ -69,9 +69,7 @@ def test_editing_config_yaml_does_not_change_the_run(run, finished, old, new):
 
 
 def test_config_yaml_records_what_ran_and_keeps_a_stores_tokenizer(tiny, settings, tmp_path):
-    other, corpus = ByteLevelBPETokenizer(), tiny().data.path
-    other.train_from_iterator(["ridge kernel"] * 3, 260, show_progress=False, special_tokens=["<|endoftext|>"])
-    other.save(name := str(tmp_path / "other.json"))
+    name, corpus = vocabularies.save(vocabularies.byte_level(), tmp_path / "other"), tiny().data.path
     assert main(["prepare", corpus, "--out", str(tmp_path / "store"), "--tokenizer", name]) == 0
     train(tiny("train.steps=1", "model.implementation=auto", f"data.path={tmp_path}/store"), tmp_path / "first")
     first = (tmp_path / "first").rename(tmp_path / "moved")

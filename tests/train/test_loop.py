@@ -17,6 +17,7 @@ from cubit_jax.train.loop import train
 from cubit_jax.train.mesh import make_mesh, place
 from cubit_jax.train.report import Report
 from cubit_jax.train.step import Trainer
+from tests import vocabularies
 from tests.train.conftest import SHORT
 
 
@@ -93,11 +94,7 @@ def test_another_experiment_is_refused(tiny, finished, change, message):
 
 
 def test_another_tokenizer_is_refused(tiny, finished, tmp_path):
-    from tokenizers import ByteLevelBPETokenizer
-
-    other = ByteLevelBPETokenizer()
-    other.train_from_iterator(["ridge kernel"] * 3, 260, show_progress=False, special_tokens=["<|endoftext|>"])
-    other.save(str(tmp_path / "tokenizer.json"))
+    vocabularies.save(vocabularies.byte_level(), tmp_path)
     with pytest.raises(UserError, match="the tokenizer differs"):
         train(tiny(*SHORT, f"data.tokenizer={tmp_path}/tokenizer.json"), finished)
 
