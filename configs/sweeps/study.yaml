@@ -2,7 +2,7 @@
 base: demo
 set:
   data.tokenizer: bytes
-  data.validation_fraction: 0.1  # With long documents, enough to hold out several.
+  data.validation_fraction: 0.1  # Passages of books are then long enough for the longest windows.
   train.steps: 200
   train.log_every: 5
 axes:
