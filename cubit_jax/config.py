@@ -4,22 +4,25 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, get_type_hints
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
 from cubit_jax.data.config import DataConfig
+from cubit_jax.effects import Effect
 from cubit_jax.errors import UserError
-from cubit_jax.model import ModelConfig
+from cubit_jax.model_config import ModelConfig
+from cubit_jax.plugins import check_may_exist
 from cubit_jax.presets import dotted, nearest, read_config
-from cubit_jax.schema import Section
+from cubit_jax.schema import Section, in_words
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "muon"] = "adamw"
+    name: Annotated[Literal["adamw", "muon"], Effect.IDENTITY] = "adamw"
     learning_rate: PositiveFloat = 6e-4
     warmup: Fraction = 0.01
     final_rate: Fraction = 0.1
@@ -31,18 +34,20 @@ class OptimizerConfig(Section):
 
 class TrainConfig(Section):
     steps: Annotated[int, Field(gt=0, lt=2**31)] = 50_000
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    log_every: PositiveInt = 10
-    validate_every: PositiveInt = 1000
-    validation_batches: PositiveInt = 8
+    seed: Annotated[int, Field(ge=0, lt=2**32), Effect.IDENTITY] = 0
+    log_every: Annotated[PositiveInt, Effect.WATCHING] = 10
+    validate_every: Annotated[PositiveInt, Effect.WATCHING] = 1000
+    validation_batches: Annotated[PositiveInt, Effect.WATCHING] = 8
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    accumulation: PositiveInt | None = None
+    accumulation: Annotated[PositiveInt | None, Effect.SPEED] = None
     init_from: str | None = None
-    stall_timeout: PositiveFloat = 1800
-    profile: tuple[PositiveInt, PositiveInt] | None = None
+    stall_timeout: Annotated[PositiveFloat, Effect.WATCHING] = 1800
+    profile: Annotated[tuple[PositiveInt, PositiveInt] | None, Effect.WATCHING] = None
 
 
 class MeshConfig(Section):
+    effect: ClassVar = Effect.SPEED
+
     data: PositiveInt | None = None
     fsdp: PositiveInt | None = None
     tensor: PositiveInt = 1
@@ -50,6 +55,8 @@ class MeshConfig(Section):
 
 
 class CheckpointConfig(Section):
+    effect: ClassVar = Effect.WATCHING
+
     every: PositiveInt = 1000
     minutes: PositiveFloat | None = 30
     keep: PositiveInt = 3
@@ -77,15 +84,26 @@ class Config(Section):
         return self.model_copy(update={"model": model})
 
 
+@cache
+def effect_of(key: str) -> Effect:
+    """Of a dotted key, as its annotation or its section says."""
+    section, name = key.split(".")
+    kind: Any = Config.model_fields[section].annotation
+    marks = getattr(get_type_hints(kind, include_extras=True)[name], "__metadata__", ())
+    return next((mark for mark in marks if isinstance(mark, Effect)), kind.effect)
+
+
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    return validate(read_config(name, overrides))
+    config = validate(read_config(name, overrides))
+    check_may_exist(config.model.mixer)
+    return config
 
 
 def validate(mapping: Any) -> Config:
     try:
         config = Config.model_validate_json(json.dumps(mapping))
     except ValidationError as error:
-        raise UserError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+        raise in_words(error, _suggestion) from None
     if config.train.profile and config.train.profile[0] > config.train.profile[1]:
         raise UserError("train.profile is [first step, last step], in that order")
     return config
@@ -103,12 +121,3 @@ def _suggestion(key: str) -> str:
         if close := get_close_matches(name, names, n=1, cutoff=0.75):
             return f"did you mean {names[close[0]]}?"
     return nearest(key, beside)
-
-
-def _explain(problem: Any) -> str:
-    key = ".".join(map(str, problem["loc"][:2]))
-    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument") and len(problem["loc"]) <= 2:
-        return f"unknown key {key}; {_suggestion(key)}"
-    if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}"
-    return f"{key}: {problem['msg'].replace('Input should', 'must')}, not {problem['input']!r:.80}"

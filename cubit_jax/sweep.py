@@ -14,9 +14,8 @@ from typing import Annotated, Any
 from etils import epath
 from pydantic import Field, PositiveInt, ValidationError
 
-from cubit_jax.config import Config, load_config
+from cubit_jax.config import Config, effect_of, load_config
 from cubit_jax.errors import UserError
-from cubit_jax.evaluate.runs import experiment
 from cubit_jax.launchers.supervisor import caught_signals
 from cubit_jax.presets import (
     Layer,
@@ -29,7 +28,7 @@ from cubit_jax.presets import (
     read_layers,
     read_yaml,
 )
-from cubit_jax.schema import Section
+from cubit_jax.schema import Section, in_words
 from cubit_jax.train.files import is_run, resolve, saved_steps, write_whole
 from cubit_jax.train.run import Run, check_free_or_ours
 
@@ -107,15 +106,19 @@ def _read(name: str) -> tuple[Sweep, Path]:
     try:
         return Sweep.model_validate(mapping), path.parent
     except ValidationError as error:
-        problem = error.errors()[0]
-    place, message = problem["loc"], problem["msg"].replace("Input should", "must")
-    if problem["type"] == "extra_forbidden":
-        message = f"unknown key; {nearest(str(place[-1]), (Evaluation if place[1:] else Sweep).model_fields)}"
-    elif problem["type"] == "string_pattern_mismatch":
-        message = "a variant's name goes into a folder's, so use up to 40 letters, digits and . _ + -"
-    elif place[0] == "axes":
-        message = "an axis names its variants, and each is a preset or keys, as in no-lrr: {model.lrr: false}"
-    raise UserError(f"in {path}, {'.'.join(map(str, place[:3]))}: {message}")
+        problem = _in_words(error)
+    raise UserError(f"in {path}, {problem}")
+
+
+def _in_words(error: ValidationError) -> str:
+    first = error.errors()[0]
+    place = ".".join(map(str, first["loc"][:3]))
+    if first["type"] == "string_pattern_mismatch":
+        return f"{place}: a variant's name goes into a folder's, so use up to 40 letters, digits and . _ + -"
+    if first["loc"][0] == "axes":
+        return f"{place}: an axis names its variants, and each is a preset or keys, as in no-lrr: {{model.lrr: false}}"
+    known = [*Sweep.model_fields, *(f"eval.{key}" for key in Evaluation.model_fields)]
+    return str(in_words(error, lambda key: nearest(key, known)))
 
 
 def _layers(variant: str | dict[str, Any] | None, folder: Path) -> list[Layer]:
@@ -175,8 +178,11 @@ def _check(run: Planned) -> None:
         raise UserError(f"eval.last, {wanted.last}, does not fit in the shortest length. Lower it")
     check_free_or_ours(run.folder)
     if saved_steps(run.folder) or run.mark.exists():
-        fixed = experiment(run.config)
-        if changes := [text for key, text in Run.open(run.folder).differences(run.config).items() if key in fixed]:
+        held = Run.open(run.folder)
+        differences = held.differences(run.config)
+        if run.config.model.vocab_size is None:  # It is filled in when a run starts.
+            differences.pop("model.vocab_size", None)
+        if changes := [text for key, text in differences.items() if effect_of(key).changes_learning]:
             raise UserError(f"its folder holds another experiment ({'; '.join(changes)}). Choose a new --out")
 
 

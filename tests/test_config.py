@@ -5,7 +5,8 @@ from itertools import permutations
 import pytest
 
 from cubit_jax.cli import main
-from cubit_jax.config import Config, load_config
+from cubit_jax.config import Config, effect_of, load_config
+from cubit_jax.effects import Effect
 from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel
 from cubit_jax.paths import shipped
@@ -110,6 +111,16 @@ def test_a_large_preset_needs_a_corpus(command, tmp_path, capsys):
 def test_the_manual_lists_every_key():
     manual = "".join((shipped("docs") / page).read_text() for page in ("config.md", "data.md"))
     assert [key for key in Config().flat() if f"`{key}`" not in manual] == []
+
+
+def test_each_key_says_what_it_changes():
+    keys = {effect: {key for key in Config().flat() if effect_of(key) is effect} for effect in Effect}
+    speed = {"model.remat", "model.unroll", "model.implementation", "train.accumulation"}
+    assert keys[Effect.SPEED] == speed | {key for key in Config().flat() if key.startswith("mesh.")}
+    assert {"model.options", "train.seed", "data.seq_len", "data.stream", "optimizer.name"} <= keys[Effect.IDENTITY]
+    assert {"train.steps", "train.dtype", "optimizer.learning_rate"} <= keys[Effect.EXPERIMENT]
+    assert {"checkpoint.every", "train.log_every", "data.validation_tokens"} <= keys[Effect.WATCHING]
+    assert {"data.path", "data.tokenizer"} <= keys[Effect.NAME]
 
 
 def test_help_does_not_import_jax():

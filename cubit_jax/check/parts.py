@@ -82,6 +82,14 @@ def _on_accelerator(kernels: list[str]) -> list[Part]:
     return [*parts, *(_speed("125m", "cubit", name) for name in names), _speed("125m", "attention", names[0])]
 
 
+def for_mixer(name: str, overrides: list[str]) -> list[Part]:
+    words = [*overrides, f"model.mixer={name}"]
+    return [
+        Part(f"{name} {test}", "cubit_jax.check.mixer.check", {"test": test, "overrides": words})
+        for test in ("future", "documents", "decoding", "gradients", "sharding")
+    ]
+
+
 def plan(machine: dict[str, Any]) -> list[Part]:
     """`machine` is from `machine.describe`."""
     kernels = [name for name, need in machine["needs"].items() if need is None]

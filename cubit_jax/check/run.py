@@ -43,8 +43,17 @@ def _consequences(found: verdict.Verdict) -> list[str]:
     return lines
 
 
-def check(report: Report, only: str | None, jobs: int | None, limit: float) -> bool:
-    """Whether every part passed. This process never opens a device, which might then be closed to the parts."""
+def _chosen(parts: list[Part], only: str | None) -> list[Part]:
+    if chosen := [part for part in parts if set((only or "").split()) <= set(part.name.split())]:
+        return chosen
+    raise UserError(f"--only: no part has the words {only!r}. The parts: {'; '.join(part.name for part in parts)}")
+
+
+def check(report: Report, only: str | None, jobs: int | None, limit: float, instead: list[Part] | None = None) -> bool:
+    """Whether every part passed, of the machine's own or those given `instead`.
+
+    This process never opens a device, which might then be closed to the parts.
+    """
     rows: list[Row] = []
 
     def finished(part: Part, result: Result) -> None:
@@ -56,18 +65,14 @@ def check(report: Report, only: str | None, jobs: int | None, limit: float) -> b
         report.end("Nothing else can be checked until that is put right.", passed=False)
         return False
     machine = rows[0][1].figures
-    parts = [part for part in plan(machine) if set((only or "").split()) <= set(part.name.split())]
-    if not parts:
-        raise UserError(
-            f"--only: no part has the words {only!r}. The parts: {'; '.join(p.name for p in plan(machine))}"
-        )
+    parts = _chosen(instead or plan(machine), only)
     run_parts(parts, jobs or (min(os.cpu_count() or 1, _MOST_JOBS) if machine["shareable"] else 1), limit, finished)
 
     failed = [part.name for part, result in rows if result.status != "pass"]
     lines = [
         f"{len(rows) - len(failed)} of {len(rows)} parts passed." + f" Failed: {'; '.join(failed)}." * bool(failed)
     ]
-    found = None if only else judge(rows)
+    found = None if only or instead else judge(rows)
     if found and machine["platform"] != "cpu":
         try:
             lines += [f"The verdict is in {verdict.save(machine['key'], found)}.", *_consequences(found)]

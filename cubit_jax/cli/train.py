@@ -19,13 +19,12 @@ def run(args: argparse.Namespace) -> int:
     from cubit_jax.config import load_config
     from cubit_jax.presets import check_has_corpus, read_layers
     from cubit_jax.train import cluster
-    from cubit_jax.train.loop import train
+    from cubit_jax.train.job import train
 
     config = load_config(args.config, args.overrides)
     check_has_corpus(read_layers(args.config), args.overrides)
     folder = args.run_dir or f"runs/{Path(args.config).name.removesuffix('.yaml')}"
-    with cluster.job():
-        step, signal = train(config, folder)
+    step, signal = train(config, folder, may_exit=True)
     if cluster.is_leader():
         print(f"{'Stopped' if signal else 'Finished'} at step {step}, saved in {folder}")
     return 128 + signal if signal else 0

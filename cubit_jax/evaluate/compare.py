@@ -1,8 +1,8 @@
 """Groups runs that differ only in seed, and measures each group's gap to its baseline."""
 
 import json
-import math
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from cubit_jax.errors import UserError
-from cubit_jax.evaluate.runs import RUNNING, WATCHING, Measure, Record, read_record
+from cubit_jax.config import effect_of
+from cubit_jax.effects import Effect
+from cubit_jax.errors import DamageError, UserError
+from cubit_jax.evaluate.runs import Measure, Record, read_record
 from cubit_jax.presets import dotted, nearest, read_config
 from cubit_jax.train.files import find_runs, resolve
 
 DEFAULT_BASELINE = "model.mixer=attention"
-_OF_THE_MIXER = ("model.lrr", "model.ridge", "model.reference")
+_OF_THE_MIXER = ("model.lrr", "model.ridge", "model.reference", "model.options")
 
 
 class Gap(NamedTuple):
@@ -28,16 +30,17 @@ class Gap(NamedTuple):
 
 def gap(ours: dict[int, float], theirs: dict[int, float]) -> Gap:
     """From figures by seed: paired over the seeds that both have, if there are two; or else Welch's interval."""
-    if len(shared := sorted(ours.keys() & theirs.keys())) > 1:
-        differences = np.array([ours[seed] - theirs[seed] for seed in shared])
-        margin = stats.t.ppf(0.975, len(shared) - 1) * differences.std(ddof=1) / math.sqrt(len(shared))
-        return Gap(float(differences.mean()), float(margin), len(shared))
-    a, b = np.array(list(ours.values())), np.array(list(theirs.values()))
+    shared = sorted(ours.keys() & theirs.keys())
+    pairs = len(shared) if len(shared) > 1 else 0
+    a, b = (np.array([figures[seed] for seed in (shared if pairs else figures)]) for figures in (ours, theirs))
+    value = float(a.mean() - b.mean())
     if min(len(a), len(b)) < 2:
-        return Gap(float(a.mean() - b.mean()), None, 0)
-    u, v = a.var(ddof=1) / len(a), b.var(ddof=1) / len(b)
-    freedom = (u + v) ** 2 / (u**2 / (len(a) - 1) + v**2 / (len(b) - 1)) if u + v else 1
-    return Gap(float(a.mean() - b.mean()), float(stats.t.ppf(0.975, freedom) * math.sqrt(u + v)), 0)
+        return Gap(value, None, 0)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of figures that do not vary.
+        test = stats.ttest_rel(a, b) if pairs else stats.ttest_ind(a, b, equal_var=False)
+        low, high = test.confidence_interval()
+    no_spread = not np.ptp(a - b) if pairs else not (np.ptp(a) or np.ptp(b))
+    return Gap(value, 0.0 if no_spread else float(high - low) / 2, pairs)
 
 
 @dataclass(eq=False)
@@ -82,11 +85,27 @@ def _settings(record: Record, types: set[str]) -> dict[str, Any]:
     settings = record.run.config.flat() | {"train.dtype": record.run.settings()["train.dtype"]}
     if settings["train.dtype"] == "auto" and len(types) == 1:
         (settings["train.dtype"],) = types
-    return {key: x for key, x in settings.items() if not key.startswith((*WATCHING, "train.seed"))}
+    del settings["train.seed"]
+    for key, fingerprint in record.run.facts["custom"].items():
+        settings[key] = f"custom-{fingerprint}"
+    return {key: x for key, x in settings.items() if effect_of(key) not in (Effect.WATCHING, Effect.NAME)}
+
+
+def _readable(paths: Sequence[str]) -> tuple[list[Record], list[str]]:
+    """The runs that can be read, and a note for each other one. If none can, the first's error is raised."""
+    records, errors = [], {}
+    for folder in find_runs(paths):
+        try:
+            records.append(read_record(folder))
+        except (UserError, DamageError, OSError) as error:
+            errors[folder] = error
+    if not records:
+        raise next(iter(errors.values()))
+    return records, [f"{folder.name} cannot be read, and is left out: {error}" for folder, error in errors.items()]
 
 
 def compare(paths: Sequence[str], baseline: str | None = None) -> Comparison:
-    records = [read_record(folder) for folder in find_runs(paths)]
+    records, notes = _readable(paths)
     automatic = [record.run for record in records if record.run.config.train.dtype == "auto"]
     types = {run.settings()["train.dtype"] for run in automatic} - {"auto"}
     found: dict[Any, dict[Any, Group]] = defaultdict(dict)
@@ -96,7 +115,7 @@ def compare(paths: Sequence[str], baseline: str | None = None) -> Comparison:
         section = found[run.facts["corpus"] or run.folder, run.facts.get("tokenizer")]
         section.setdefault(run.folder if alone else json.dumps(settings), Group([], settings)).records.append(record)
     sections = [list(groups.values()) for groups in found.values()]
-    notes = [note for record in records for note in record.notes]
+    notes += [note for record in records for note in record.notes]
     if len(sections) > 1:
         notes.insert(0, "The runs differ in training data or tokenizer, so they are in sections, not ranked together.")
     for groups in sections:
@@ -112,9 +131,13 @@ def compare(paths: Sequence[str], baseline: str | None = None) -> Comparison:
     return Comparison(sections, notes)
 
 
+def _varies(key: str, groups: list[Group]) -> bool:
+    return any(group.settings[key] != groups[0].settings[key] for group in groups)
+
+
 def _label(groups: list[Group]) -> None:
     """A group takes the name that its folders share, less the seed. Failing that, its settings name it."""
-    varied = [key for key in groups[0].settings if len({group.settings[key] for group in groups}) > 1]
+    varied = [key for key in groups[0].settings if _varies(key, groups)]
     for group in groups:
         seeds: dict[int, Record] = {}
         for record in group.records:
@@ -135,7 +158,7 @@ def _label(groups: list[Group]) -> None:
 
 def _choose_baselines(groups: list[Group], wanted: str) -> bool:
     """Gives each group the nearest candidate that matches it. Returns whether there was any candidate."""
-    keys = [key for key in (groups[0].settings if groups else ()) if not key.startswith(RUNNING)]
+    keys = [key for key in (groups[0].settings if groups else ()) if effect_of(key).changes_learning]
     place = resolve(wanted)
     named = [g for g in groups if g.label == wanted or any(place == record.run.folder for record in g.records)]
     if named:
@@ -147,7 +170,7 @@ def _choose_baselines(groups: list[Group], wanted: str) -> bool:
         held = [key for key in keys if not key.startswith(free)]
     else:
         candidates = [group for group in groups if f"-{wanted}-" in f"-{group.label}-"]
-        varied = {key for key in keys if len({group.settings[key] for group in candidates}) > 1}
+        varied = {key for key in keys if _varies(key, candidates)}
         held = [key for key in keys if key in varied or key.startswith(("data.", "train."))]
     for group in groups:
         ours = group.settings

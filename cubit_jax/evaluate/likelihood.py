@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from cubit_jax.model.decoding import check_uses_its_context
 from cubit_jax.model.prefixes import Trees, score_trees
 from cubit_jax.ops.partition import on_cpu
 from cubit_jax.progress import progress
@@ -82,6 +83,7 @@ def log_likelihoods(
 
     The model reads at most `longest` tokens: a context loses its start, and a continuation is scored in parts.
     """
+    check_uses_its_context(trained.model)
     windows = []
     for i, (context, continuation) in enumerate(requests):
         tokens = (*(context or [trained.tokenizer.eot]), *continuation)

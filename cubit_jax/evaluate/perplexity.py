@@ -108,7 +108,7 @@ def keep_perplexities(
         "span": lengths[-1],
     }
     content = {"data": data or "validation", **scored, "results": [vars(result) for result in results]}
-    keep(run, "perplexity", trained, [scored, lengths], content)
+    keep(run, "perplexity", trained.step, trained.weights, [scored, lengths], content)
 
 
 def _at_length(

@@ -7,21 +7,18 @@ from typing import Any
 from cubit_jax.data.tokenizer import digest
 from cubit_jax.progress import say
 from cubit_jax.train.files import is_run, resolve, write_whole
-from cubit_jax.train.weights import Trained
 
 VERSION = 1
 
 
-def keep(run: str | PathLike[str], kind: str, trained: Trained, settings: Any, content: dict[str, Any]) -> None:
+def keep(run: str | PathLike[str], kind: str, step: int, weights: str, settings: Any, content: dict[str, Any]) -> None:
     """The same `settings` on the same weights replace their file. An export is left as it was written."""
     if not is_run(resolve(run)):
         return
-    path = resolve(run) / "results" / f"{kind}-{trained.step}-{digest(settings)[:12]}.json"
+    path = resolve(run) / "results" / f"{kind}-{step}-{digest(settings)[:12]}.json"
     try:
         path.parent.mkdir(exist_ok=True)
-        write_whole(
-            path, json.dumps({"version": VERSION, "step": trained.step, "weights": trained.weights} | content, indent=2)
-        )
+        write_whole(path, json.dumps({"version": VERSION, "step": step, "weights": weights} | content, indent=2))
         say(f"Kept in {path}")
     except OSError as error:
         say(f"The result is not kept in {path.parent}: {error.strerror or error}")

@@ -9,26 +9,14 @@ from typing import Any, Literal, NamedTuple
 
 from etils import epath
 
-from cubit_jax.config import Config
+from cubit_jax.config import effect_of
 from cubit_jax.errors import DamageError, UserError
 from cubit_jax.evaluate.results import VERSION
 from cubit_jax.train.divergence import divergence
 from cubit_jax.train.metrics import log_ends, read_metrics
 from cubit_jax.train.run import Run
 
-# These keys change how a run is watched. The fingerprints in run.json stand for the data and the tokenizer.
-WATCHING = (
-    *("checkpoint.", "train.log_every", "train.validat", "train.stall_timeout", "train.profile"),
-    *("data.path", "data.tokenizer", "data.validation_tokens"),
-)
-# These change how fast it goes. An unset vocabulary is filled in when it starts.
-RUNNING = ("mesh.", "model.remat", "model.unroll", "model.implementation", "train.accumulation", "model.vocab_size")
 _RESULT = re.compile(r"(perplexity|tasks)-.*\.json")
-
-
-def experiment(config: Config) -> dict[str, Any]:
-    """The settings that decide what is learned."""
-    return {key: value for key, value in config.flat().items() if not key.startswith(WATCHING + RUNNING)}
 
 
 class Measure(NamedTuple):
@@ -98,7 +86,7 @@ def _record(run: Run) -> Record:
     if results and all(content["step"] != step for _, content in results):
         notes.append(f"{name} was evaluated only before its last step. Evaluate it again.")
     for change in run.facts.get("changes", ()):
-        if change["step"] and not change["change"].startswith(WATCHING + RUNNING):
+        if change["step"] and effect_of(change["change"].split()[0]).changes_learning:
             notes.append(f"{name} changed at step {change['step']:,}: {change['change']}.")
     finite = {key: float(x) if x is not None and math.isfinite(x) else math.nan for key, x in figures.items()}
     return Record(run, lines, "finished", finite, notes)

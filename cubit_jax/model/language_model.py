@@ -1,22 +1,26 @@
 """The block, and a stack of them between an embedding and a loss."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.traversals import unflatten_mapping
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from cubit_jax import ops
-from cubit_jax.model.config import ModelConfig
-from cubit_jax.model.context import Context
+from cubit_jax.model.context import Call, Context, Listing
 from cubit_jax.model.layers import INITIAL_SCALE, Mlp, norm
-from cubit_jax.model.mixers import MIXERS, Tokens
+from cubit_jax.model.mixers import Tokens, find_mixer
+from cubit_jax.model.roles import Role, role_of
+from cubit_jax.model_config import InStack, ModelConfig
 from cubit_jax.ops.common import IN_PLACE_OF_PRODUCT, dot
-from cubit_jax.ops.partition import per_shard, shard_tokens
 
 Ids = Int[Array, "batch time"]
 Params = dict[str, Any]
@@ -31,32 +35,48 @@ _POLICIES = {
 }
 
 
+@dataclass(frozen=True)
+class Hooks:
+    """Where a caller may say how arrays are laid out on devices. Neither changes any value."""
+
+    residual: Callable[[Array], Array] = lambda x: x
+    lookup: Callable[[Array, Array], Array] = lambda table, ids: table[ids]
+
+
+PLAIN = Hooks()
+
+
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, hooks: Hooks = PLAIN, rngs: nnx.Rngs
+    ) -> None:
+        self.hooks = hooks
         self.mixer_norm, self.mlp_norm = norm(config, dtype, rngs), norm(config, dtype, rngs)
         self.mlp = Mlp(config, dtype=dtype, rngs=rngs)  # First, so that a seed gives every mixer the same one.
-        self.mixer = MIXERS[config.mixer](config, dtype=dtype, rngs=rngs)
+        self.mixer = find_mixer(config.mixer)(config, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Tokens, segment_ids: Ids | None = None, *, context: Context | None = None) -> Tokens:
-        x = shard_tokens(x + self.mixer(self.mixer_norm(x), segment_ids, context=context))
+        x = self.hooks.residual(x + self.mixer(self.mixer_norm(x), segment_ids, context=context))
         x = checkpoint_name(x, IN_PLACE_OF_PRODUCT)
-        return shard_tokens(x + self.mlp(self.mlp_norm(x)))
+        return self.hooks.residual(x + self.mlp(self.mlp_norm(x)))
 
 
 class LanguageModel(nnx.Module):
     """Weights are float32, and `dtype` is what they compute in. `blocks` has a leading axis of layers."""
 
-    def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, hooks: Hooks = PLAIN, rngs: nnx.Rngs
+    ) -> None:
         if config.vocab_size is None:
             raise ValueError("a language model needs vocab_size in its config")
-        self.config, self.dtype = config, jnp.dtype(dtype)
+        self.config, self.dtype, self.hooks = config, jnp.dtype(dtype), hooks
         shape = config.vocab_size, config.width
-        self.embedding = nnx.Param(INITIAL_SCALE * jax.random.normal(rngs.params(), shape))
-        keys = jax.random.split(rngs.params(), config.layers)
-        self.blocks = jax.vmap(lambda key: Block(config, dtype=dtype, rngs=nnx.Rngs(key)))(keys)
+        self.embedding = nnx.Param(INITIAL_SCALE * jax.random.normal(rngs.params(), shape), role=Role.TABLE)
+        keys, stacked = jax.random.split(rngs.params(), config.layers), InStack(**vars(config))
+        self.blocks = jax.vmap(lambda key: Block(stacked, dtype=dtype, hooks=hooks, rngs=nnx.Rngs(key)))(keys)
         self.norm = norm(config, dtype, rngs)
         if not config.tie_embeddings:
-            self.head = nnx.Param(INITIAL_SCALE * jax.random.normal(rngs.params(), shape))
+            self.head = nnx.Param(INITIAL_SCALE * jax.random.normal(rngs.params(), shape), role=Role.TABLE)
 
     def __call__(self, tokens: Ids, segment_ids: Ids | None = None) -> Float[Array, "batch time vocab"]:
         """The whole logits. Training and scoring pass `hidden` and `table` to the chunked loss instead."""
@@ -67,11 +87,7 @@ class LanguageModel(nnx.Module):
         return (self.embedding if self.config.tie_embeddings else self.head)[...]
 
     def embed(self, tokens: Ids) -> Tokens:
-        tokens, table = jnp.asarray(tokens), self.embedding[...]
-        # Left to itself, XLA sends every token's vector to every device. Send the table, if that is the smaller.
-        many = tokens.size > len(table)
-        vectors = per_shard(lambda ids, rows: rows[ids], (tokens,), inner=1, shared=(table,)) if many else table[tokens]
-        return shard_tokens(vectors.astype(self.dtype))
+        return self.hooks.residual(self.hooks.lookup(self.embedding[...], jnp.asarray(tokens)).astype(self.dtype))
 
     def logits(self, hidden: Array) -> Array:
         return dot("...w,vw->...v", hidden, self.table.astype(hidden.dtype))
@@ -98,22 +114,42 @@ class LanguageModel(nnx.Module):
         """The weights as nested dictionaries of arrays, which is how they are trained and stored."""
         return nnx.to_pure_dict(nnx.state(self))
 
+    def roles(self) -> Params:
+        """The `Role` of each weight, nested as in `params`."""
+        variables = nnx.to_flat_state(nnx.state(self))
+        return unflatten_mapping({path: role_of(x, stacked=path[0] == "blocks") for path, x in variables})
+
+    def calls(self) -> tuple[Call, ...]:
+        """What one layer's mixer asks of attention and the solves."""
+        return _calls(find_mixer(self.config.mixer), self.config, self.dtype)
+
     def with_params(self, params: Params) -> "LanguageModel":
         return nnx.merge(nnx.graphdef(self), params)
 
     @classmethod
-    def abstract(cls, config: ModelConfig, dtype: DTypeLike = jnp.float32) -> "LanguageModel":
+    def abstract(cls, config: ModelConfig, dtype: DTypeLike = jnp.float32, hooks: Hooks = PLAIN) -> "LanguageModel":
         """A model with shapes for weights."""
-        return jax.eval_shape(lambda: cls(config, dtype=dtype, rngs=nnx.Rngs(0)))
+        return jax.eval_shape(lambda: cls(config, dtype=dtype, hooks=hooks, rngs=nnx.Rngs(0)))
 
     def parameter_count(self) -> int:
         return sum(x.size for x in jax.tree.leaves(self))
 
     def flops_per_token(self, length: int) -> int:
         """Forward and backward, for one causal document, with nothing recomputed."""
-        config = self.config
-        weights = sum(x.size for x in jax.tree.leaves(self.blocks) if x.ndim == 3) + config.width * (
-            config.vocab_size or 0
-        )
-        heads = sum(config.heads if kind == "attention" else config.key_heads for kind in self.blocks.mixer.kinds)
-        return 6 * weights + 6 * config.layers * heads * config.head_dim * length
+        pairs = zip(jax.tree.leaves(self.params()), jax.tree.leaves(self.roles()), strict=True)
+        weights = sum(x.size for x, role in pairs if role.is_matmul) + self.config.width * (self.config.vocab_size or 0)
+        mixed = sum(call.heads * (call.key_dim + call.value_dim) for call in self.calls())
+        return 6 * weights + 3 * self.config.layers * mixed * length
+
+
+@cache
+def _calls(mixer: Any, config: ModelConfig, dtype: Any) -> tuple[Call, ...]:
+    calls: list[Call] = []
+
+    def trace() -> None:
+        context = Listing(config, jnp.arange(8))
+        mixer(config, dtype=dtype, rngs=nnx.Rngs(0))(jnp.zeros((1, 8, config.width), dtype), context=context)
+        calls.extend(context.calls)
+
+    jax.eval_shape(trace)
+    return tuple(calls)

@@ -5,18 +5,28 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from cubit_jax.model.config import ModelConfig
+from cubit_jax.model.roles import Role
+from cubit_jax.model_config import ModelConfig
 from cubit_jax.ops.projection import project
 
 INITIAL_SCALE = 0.02
 
 
 def linear(
-    inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs, bias: bool = False, depth: int = 0
+    config: ModelConfig,
+    inputs: int,
+    outputs: int,
+    dtype: DTypeLike,
+    rngs: nnx.Rngs,
+    role: Role = Role.INPUT,
+    bias: bool = False,
 ) -> nnx.Linear:
-    """Give the model's `depth` for a layer that adds to the residual stream: it starts smaller."""
-    init = nnx.initializers.normal(INITIAL_SCALE / max(2 * depth, 1) ** 0.5)
-    return nnx.Linear(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=init, dot_general=project, rngs=rngs)
+    init = nnx.initializers.normal(INITIAL_SCALE / (config.output_scale if role is Role.OUTPUT else 1))
+    # `project` has its own backward pass, and so no forward-mode derivative.
+    matmul = jax.lax.dot_general if config.implementation == "dense" else project
+    layer = nnx.Linear(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=init, dot_general=matmul, rngs=rngs)
+    layer.kernel = nnx.Param(layer.kernel[...], role=role)
+    return layer
 
 
 def norm(config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
@@ -26,9 +36,9 @@ def norm(config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.LayerNorm
 
 class Mlp(nnx.Module):
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.up = linear(config.width, config.hidden, dtype, rngs)
-        self.gate = linear(config.width, config.hidden, dtype, rngs) if config.mlp == "swiglu" else None
-        self.down = linear(config.hidden, config.width, dtype, rngs, depth=config.layers)
+        self.up = linear(config, config.width, config.hidden, dtype, rngs)
+        self.gate = linear(config, config.width, config.hidden, dtype, rngs) if config.mlp == "swiglu" else None
+        self.down = linear(config, config.hidden, config.width, dtype, rngs, Role.OUTPUT)
 
     def __call__(self, x: Array) -> Array:
         up = self.up(x)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cubit_jax.model.config import ModelConfig
 from cubit_jax.model.language_model import LanguageModel, Params
+from cubit_jax.model_config import ModelConfig
 
 _SIZES = {
     "layers": "num_hidden_layers",

@@ -1,7 +1,8 @@
 """The token mixers. Each returns softmax(q k^T / sqrt(D)) U, and they differ in the coefficients U."""
 
 import math
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +11,49 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from cubit_jax.model.config import ModelConfig
 from cubit_jax.model.context import Context
 from cubit_jax.model.layers import linear
-from cubit_jax.ops.common import Kind
+from cubit_jax.model.roles import Role
+from cubit_jax.model_config import ModelConfig
+from cubit_jax.plugins import REGISTERED, import_plugins, unknown_mixer
 
 Tokens = Float[Array, "batch time width"]
+Mixer = TypeVar("Mixer", bound=type[nnx.Module])
+
+MIXERS: dict[str, Any] = REGISTERED
 
 
+def register_mixer(name: str) -> Callable[[Mixer], Mixer]:
+    """Makes a class available as `model.mixer=name`. Defining it again, as in a notebook, replaces it."""
+
+    def register(mixer: Mixer) -> Mixer:
+        if (taken := MIXERS.get(name)) and taken.__module__ != mixer.__module__:
+            raise ValueError(f"{taken.__module__} has already registered a mixer named {name!r}")
+        MIXERS[name] = mixer
+        return mixer
+
+    return register
+
+
+def find_mixer(name: str, module: str | None = None) -> Any:
+    """The class. `module` is only for the message if there is none: no name that a file holds is ever imported."""
+    if name not in MIXERS:
+        import_plugins()
+    if name not in MIXERS:
+        raise unknown_mixer(name, module)
+    return MIXERS[name]
+
+
+@register_mixer("attention")
 class Attention(nnx.Module):
     """U = V."""
 
-    kinds: ClassVar[tuple[Kind, ...]] = ("attention",)
-    """The operations that it mixes with."""
-
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.q = linear(config.width, config.width, dtype, rngs)
-        self.k = linear(config.width, config.key_heads * config.head_dim, dtype, rngs)
-        self.v = linear(config.width, config.key_heads * config.head_dim, dtype, rngs)
-        self.out = linear(config.width, config.width, dtype, rngs, depth=config.layers)
+        self.q = linear(config, config.width, config.width, dtype, rngs)
+        self.k = linear(config, config.width, config.key_heads * config.head_dim, dtype, rngs)
+        self.v = linear(config, config.width, config.key_heads * config.head_dim, dtype, rngs)
+        self.out = linear(config, config.width, config.width, dtype, rngs, Role.OUTPUT)
 
     def __call__(
         self, x: Tokens, segment_ids: Int[Array, "batch time"] | None = None, *, context: Context | None = None
@@ -52,10 +76,9 @@ class Attention(nnx.Module):
         return {}
 
 
+@register_mixer("cubit")
 class Cubit(Attention):
     """(P + λI) U = s ⊙ V, with P_ij = softmax_j(c r_i · r_j / |r_j|) and s = lower + range · sigmoid(w · x)."""
-
-    kinds = ("krr", "attention")
 
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         super().__init__(config, dtype=dtype, rngs=rngs)
@@ -66,17 +89,21 @@ class Cubit(Attention):
 
         self.log_scale, self.log_ridge = logarithm(1), logarithm(config.ridge)
         if config.reference == "separate":
-            self.r = linear(config.width, heads * config.head_dim, dtype, rngs)
+            self.r = linear(config, config.width, heads * config.head_dim, dtype, rngs)
         if config.lrr:
-            self.rescale = linear(config.width, heads, dtype, rngs)
+            self.rescale = linear(config, config.width, heads, dtype, rngs, Role.GATE)
             self.log_lower, self.log_range = logarithm(config.lrr_lower), logarithm(config.lrr_range)
 
     def coefficients(self, context: Context, x: Array, q: Array, k: Array, v: Array) -> Array:
-        r = k if self.config.reference == "key" else context.rotate(self.split(self.r(x)))
+        r = self.reference(context, x, k)
         if self.config.lrr:
             s = jnp.exp(self.log_lower[...]) + jnp.exp(self.log_range[...]) * jax.nn.sigmoid(self.rescale(x))
             v = (s[..., None] * v).astype(v.dtype)
         return context.krr_solve(r, v, jnp.exp(self.log_scale[...]), jnp.exp(self.log_ridge[...]))
+
+    def reference(self, context: Context, x: Array, k: Array) -> Array:
+        """r, rotated."""
+        return k if self.config.reference == "key" else context.rotate(self.split(self.r(x)))
 
     def health(self) -> dict[str, Array]:
         values = {"scale": jnp.exp(self.log_scale[...]), "ridge": jnp.exp(self.log_ridge[...])}
@@ -86,19 +113,15 @@ class Cubit(Attention):
         return values
 
 
+@register_mixer("deltaformer")
 class DeltaFormer(Attention):
     """u_i = v_i − β_i Σ_{j<i} softmax_{j<i}(q_i · k_j / sqrt(D)) u_j, with β = w · x + b."""
 
-    kinds = ("delta", "attention")
-
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         super().__init__(config, dtype=dtype, rngs=rngs)
-        self.beta = linear(config.width, config.heads, dtype, rngs, bias=True)
+        self.beta = linear(config, config.width, config.heads, dtype, rngs, Role.GATE, bias=True)
         # |β| > 1 can grow U exponentially, so β starts with the same small spread at any width.
         self.beta.kernel[...] *= 8 / config.width**0.5
 
     def coefficients(self, context: Context, x: Array, q: Array, k: Array, v: Array) -> Array:
         return context.delta_solve(q, k, v, self.beta(x))
-
-
-MIXERS: dict[str, type[Attention]] = {"cubit": Cubit, "attention": Attention, "deltaformer": DeltaFormer}

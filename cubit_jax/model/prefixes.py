@@ -1,15 +1,15 @@
 """Scores sequences that share prefixes, such as a question's answers, computing each shared token once."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from cubit_jax.model.config import ModelConfig
-from cubit_jax.model.context import Context
+from cubit_jax.model.context import Context, Recurrence
 from cubit_jax.model.language_model import Block, LanguageModel
+from cubit_jax.model_config import ModelConfig
 from cubit_jax.ops.partition import on_cpu
 
 
@@ -47,6 +47,17 @@ class _Paths(Context):
 
     def delta_solve(self, q: Array, k: Array, v: Array, beta: Array) -> Array:
         return self._collect(super().delta_solve(*self._spread(q, k, v, beta)))
+
+    def shift(self, x: Array, steps: int = 1) -> Array:
+        return self._collect(super().shift(self._spread(x)[0], steps))
+
+    def recur(self, function: Recurrence, initial: Any, inputs: Any) -> Any:
+        def along(paths: Array) -> Any:
+            on_path = jax.tree.map(lambda x: jax.vmap(lambda row, path: row[path])(x, paths), inputs)
+            return self._scan(function, initial, on_path)[1]
+
+        outputs = jax.vmap(along, in_axes=1, out_axes=1)(self.trees.paths)
+        return jax.tree.map(lambda x: self._collect(jax.lax.collapse(x, 0, 2)), outputs)
 
 
 def score_trees(model: LanguageModel, trees: Trees) -> tuple[Array, Array]:

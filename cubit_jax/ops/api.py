@@ -8,8 +8,9 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
+from cubit_jax.model_config import Implementation
 from cubit_jax.ops import backends
-from cubit_jax.ops.choice import Implementation, choose
+from cubit_jax.ops.choice import choose
 from cubit_jax.ops.common import IN_PLACE_OF_PRODUCT, Kind, Operands, wide
 from cubit_jax.ops.keys import kernel_keys
 from cubit_jax.ops.partition import mesh_of
@@ -80,7 +81,8 @@ def _check(**arrays: Array) -> None:
         raise ValueError(f"batch, time and heads must agree, but the shapes are {shapes}")
 
 
-def _document_starts(segment_ids: Array) -> Array:
+def document_starts(segment_ids: Array) -> Array:
+    """The position at which each token's document begins."""
     changed = segment_ids != jnp.concatenate([segment_ids[:, :1], segment_ids[:, :-1]], axis=1)
     return lax.cummax(jnp.where(changed, jnp.arange(segment_ids.shape[1]), 0), axis=1)
 
@@ -96,7 +98,7 @@ def _mix(
     if segment_ids is not None:
         if segment_ids.shape != q.shape[:2]:
             raise ValueError(f"segment_ids must be [batch, time] = {q.shape[:2]}, not {segment_ids.shape}")
-        start = _document_starts(segment_ids)[..., None, None] + rows.astype(jnp.int32)
+        start = document_starts(segment_ids)[..., None, None] + rows.astype(jnp.int32)
     case = backends.Case(
         kind,
         v.dtype.name,

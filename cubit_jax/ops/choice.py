@@ -4,18 +4,17 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Literal, get_args
+from typing import get_args
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh
 
+from cubit_jax.model_config import Implementation
 from cubit_jax.ops import trial, verdict
 from cubit_jax.ops.backends import Case, unmet_need
 from cubit_jax.ops.devices import Target, target
-
-Implementation = Literal["auto", "dense", "xla", "flash", "mosaic_gpu"]
 
 _log = logging.getLogger("cubit_jax")
 
@@ -76,15 +75,17 @@ def _first_sound(implementation: Implementation, case: Case, device: Target, hos
 
 def describe(implementation: Implementation, cases: Sequence[Case], mesh: AbstractMesh) -> str:
     """What is chosen for a mixer's operations, as "flash" or "mosaic_gpu (attention: flash)"."""
+    if not cases:
+        return implementation
     first, *rest = (choose(implementation, case, mesh) for case in cases)
     others = [f" ({case.kind}: {name})" for case, name in zip(cases[1:], rest, strict=True) if name != first]
-    return first + "".join(others)
+    return first + "".join(dict.fromkeys(others))
 
 
-def advice(implementation: Implementation, case: Case, mesh: AbstractMesh) -> str | None:
+def advice(implementation: Implementation, cases: Sequence[Case], mesh: AbstractMesh) -> str | None:
     """A line for a run that `mosaic_gpu` might speed up, if `cubit check` has not been run to say."""
     device = target(mesh)
-    if implementation != "auto" or device.platform != "gpu" or unmet_need("mosaic_gpu", case, device):
+    if implementation != "auto" or device.platform != "gpu" or all(unmet_need("mosaic_gpu", x, device) for x in cases):
         return None
     if device.local is None or verdict.load(device.local):
         return None

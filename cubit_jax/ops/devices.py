@@ -54,3 +54,10 @@ def target(mesh: AbstractMesh | None = None) -> Target:
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     return Target("gpu" if device.platform == "cuda" else device.platform, device.device_kind)
+
+
+def compute_dtype(setting: str) -> str:
+    """What `train.dtype` comes to on the devices that are being traced for."""
+    if setting != "auto":
+        return setting
+    return "float32" if target().platform == "cpu" else "bfloat16"

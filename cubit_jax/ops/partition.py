@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from cubit_jax.ops.devices import target
@@ -74,12 +74,3 @@ def per_shard(
             given = P(*jax.typeof(args[0]).sharding.spec[: inner + 1])
             return jax.sharding.auto_axes(mapped, out_sharding=given)(args, shared)
         return mapped(args, shared)
-
-
-def shard_tokens(x: Array) -> Array:
-    """Pin [batch, time, ...] activations to the training mesh, so that weights move and they do not."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.auto_axes or not {*BATCH_AXES, *HEAD_AXES} <= {*mesh.auto_axes, *mesh.manual_axes}:
-        return x
-    batch, time = (tuple(axis for axis in axes if axis in mesh.auto_axes) for axes in (BATCH_AXES, ["context"]))
-    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(batch or None, time or None)))

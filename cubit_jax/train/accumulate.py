@@ -9,8 +9,8 @@ import optax
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from cubit_jax.model.language_model import Params
-from cubit_jax.train.mesh import leaf_names
+from cubit_jax.model.language_model import LanguageModel, Params
+from cubit_jax.model.roles import Role
 from cubit_jax.train.strategy import Strategy
 
 Loss = Callable[[Params, Array], tuple[Array, Array]]
@@ -47,7 +47,9 @@ def _sum(loss: Loss, params: Params, tokens: Array, specs: Any, micro_batches: i
     return each[:, 0].sum(), each[:, 1].max(), grads
 
 
-def gradients(loss: Loss, params: Params, tokens: Array, specs: Any, strategy: Strategy, dtype: Any) -> Gradients:
+def gradients(
+    loss: Loss, params: Params, tokens: Array, specs: Any, strategy: Strategy, model: LanguageModel
+) -> Gradients:
     """`loss` and its gradients over all of `tokens`, on the surrounding mesh. `specs` is how `params` are sharded.
 
     Each replica sums its own micro-batches, and only then are the sums reduced. Replicas lie along the `data` axis,
@@ -59,10 +61,10 @@ def gradients(loss: Loss, params: Params, tokens: Array, specs: Any, strategy: S
         return _sum(loss, params, tokens, specs, strategy.micro_batches)
     outer = jax.tree.map(lambda spec: _part(spec, replicas), specs)
 
-    def gather(path: Any, x: Array, spec: P) -> Array:
+    def gather(x: Array, spec: P, role: Role) -> Array:
         if (dimension := _fsdp_dimension(spec)) is None:
             return x
-        x = x.astype(dtype) if leaf_names(path)[-1] == "kernel" else x  # A layer would round it anyway.
+        x = x.astype(model.dtype) if role.is_matmul else x  # A layer would round it anyway.
         return lax.all_gather(x, "fsdp", axis=dimension, tiled=True)
 
     def reduce(x: Array, spec: P) -> Array:
@@ -71,7 +73,7 @@ def gradients(loss: Loss, params: Params, tokens: Array, specs: Any, strategy: S
         return lax.psum(lax.psum_scatter(x, "fsdp", scatter_dimension=dimension, tiled=True), "data")
 
     def replica(params: Params, tokens: Array) -> Gradients:
-        whole = jax.tree.map_with_path(gather, params, outer)
+        whole = jax.tree.map(gather, params, outer, model.roles())
         value, largest, grads = _sum(loss, whole, tokens, specs, strategy.micro_batches)
         return lax.psum(value, replicas), lax.pmax(largest, replicas), jax.tree.map(reduce, grads, outer)
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
@@ -25,7 +26,6 @@ from cubit_jax.paths import is_remote
 from cubit_jax.train.cluster import distributed_id, from_leader, gather, say
 from cubit_jax.train.damage import causes, shows_damage
 from cubit_jax.train.files import saved_steps
-from cubit_jax.train.mesh import leaf_names
 
 VERSION = 1
 # Listing old checkpoints without opening them ignores any damage in them, but Orbax 0.12.8 then fails to save.
@@ -37,17 +37,28 @@ absl_logging.get_absl_logger().addFilter(lambda record: not (record.exc_info and
 warnings.filterwarnings("ignore", "coroutine .Store._get_array_metadatas. was never awaited")  # After a failed read.
 
 
+def names(tree: Any) -> list[str]:
+    """Its leaves' paths, without positions in tuples, which are Optax's to change. Repeats are numbered."""
+    found, seen = [], Counter[str]()
+    for path, _ in jax.tree.leaves_with_path(tree):
+        keys = tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
+        seen[name := jax.tree_util.keystr(keys, simple=True, separator=".")] += 1
+        found.append(name if seen[name] == 1 else f"{name}-{seen[name]}")
+    return found
+
+
 def _named(parts: Parts) -> Parts:
-    named = {
-        part: {".".join(leaf_names(path)): x for path, x in jax.tree.leaves_with_path(tree)}
-        for part, tree in parts.items()
-    }
-    assert len(jax.tree.leaves(named)) == len(jax.tree.leaves(parts))
-    return named
+    return {part: dict(zip(names(tree), jax.tree.leaves(tree), strict=True)) for part, tree in parts.items()}
+
+
+def _sum(x: jax.Array) -> jax.Array:
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        x = jax.random.key_data(x)
+    return x.view(f"uint{8 * min(x.dtype.itemsize, 4)}").sum(dtype=jnp.uint32)
 
 
 def _sums(named: Parts) -> Parts:
-    return jax.tree.map(lambda x: jax.lax.bitcast_convert_type(x, jnp.uint32).sum(dtype=jnp.uint32), named)
+    return jax.tree.map(_sum, named)
 
 
 def _checksums(named: Parts) -> Parts:

@@ -24,7 +24,8 @@ from cubit_jax.train.joining import join
 @contextmanager
 def job() -> Iterator[None]:
     """Take part in the job that the environment describes. An error here ends every process of it."""
-    join()
+    if not jax.distributed.is_initialized():
+        join()
     try:
         yield
     except BaseException as error:
@@ -109,7 +110,9 @@ class Signals:
 
     def close(self) -> None:
         for number, handler in self._before.items():
-            signal.signal(number, signal.SIG_IGN if self.received and jax.process_count() > 1 else handler)
+            signal.signal(
+                number, signal.SIG_IGN if self.received and jax.process_count() > 1 else handler or signal.SIG_DFL
+            )
 
 
 class Watchdog:
@@ -117,7 +120,7 @@ class Watchdog:
 
     FIRST_WORD, LONGEST_SILENCE = 15, 120  # Seconds.
 
-    def __init__(self, timeout: float, on_stall: Callable[[str], NoReturn]) -> None:
+    def __init__(self, timeout: float, on_stall: Callable[[str], None]) -> None:
         self._timeout, self._on_stall, self._done = timeout, on_stall, threading.Event()
         self.beat(None)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cubit_jax.errors import UserError
 from cubit_jax.train.metrics import Ends
 
 MOST_SKIPPED = 10  # Steps in a row that are not finite.
@@ -26,3 +27,7 @@ def divergence(ends: Ends, train: Mapping[str, Any]) -> str | None:
     if min(final) <= began * (1 + _NOISE["trained" if train.get("init_from") else "random"]):
         return None
     return f"its loss ended at {final[0]:.4g}, above the {began:.4g} at which it began"
+
+
+def diverged(how: str) -> UserError:
+    return UserError(f"the run diverged: {how}.\nLower optimizer.learning_rate, or raise model.ridge in a new run")

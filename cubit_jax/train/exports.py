@@ -10,10 +10,12 @@ from etils import epath
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
-from cubit_jax.config import Config, validate
+from cubit_jax.config import Config, effect_of, validate
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
+from cubit_jax.effects import Effect
 from cubit_jax.errors import DamageError, UserError
 from cubit_jax.model.language_model import Params
+from cubit_jax.plugins import module_of
 from cubit_jax.train.files import read_object, write_whole
 
 FORMAT, VERSION = "cubit-jax", 1
@@ -42,8 +44,17 @@ def write(folder: epath.Path, params: Params, config: Config, tokenizer: Tokeniz
     """Of the config, only what a reader needs: it names no path, and nothing of the training hardware."""
     content = safetensors.save({_name(path): np.ascontiguousarray(x) for path, x in jax.tree.leaves_with_path(params)})
     wanted = {"model": True, "data": {"seq_len", "text_field"}, "train": {"dtype"}}
-    sections = config.model_dump(mode="json", include=wanted, exclude={"model": {"remat", "unroll", "implementation"}})  # type: ignore[arg-type]
+    sections = config.model_dump(
+        mode="json",
+        include=wanted,
+    )  # type: ignore[arg-type]
+    model = sections["model"]
+    sections["model"] = {key: x for key, x in model.items() if effect_of(f"model.{key}") is not Effect.SPEED}
+    if not config.model.options:
+        del sections["model"]["options"]
     facts = {"step": step, "sha256": hashlib.sha256(content).hexdigest(), "tokenizer": tokenizer.fingerprint}
+    if plugin := module_of(config.model.mixer):
+        facts["plugin"] = plugin
     folder.mkdir(parents=True, exist_ok=True)
     # First, so that an interrupted export is known as ours, and as incomplete.
     write_whole(folder / "config.json", json.dumps({"format": FORMAT, "version": VERSION} | facts | sections, indent=2))

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import jax
 import tokenizers
 from huggingface_hub import errors, hf_hub_download
 from safetensors import SafetensorError, safe_open
@@ -39,7 +40,7 @@ def import_model(source: str, run_dir: str) -> Run:
     except (ValueError, TypeError, RecursionError, FileNotFoundError) as error:
         raise UserError(f"cannot import {source}: {error}") from None
     folder.mkdir(parents=True, exist_ok=True)
-    run = Run.create(folder, config, tokenizer, None, {})
+    run = Run.create(folder, config, tokenizer, sum(x.size for x in jax.tree.leaves(params)), None, {})
     saver = checkpoint.Saver(folder, keep=1, on_saved=run.note_checkpoint)
     saver.save(0, {"params": params}, {})
     saver.close()

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
-from typing import Any, NoReturn
+from typing import Any
 
 import psutil
 from etils import epath
@@ -85,9 +85,9 @@ def _wait_until_free(folder: epath.Path) -> None:
 
 
 class Lease:
-    """Holds `folder` while it is entered. `on_lost` gets a message, on any thread, and must end the job at once."""
+    """Holds `folder` while it is entered. `on_lost` gets a message, on any thread, and must stop the job."""
 
-    def __init__(self, folder: epath.Path, on_lost: Callable[[str], NoReturn]) -> None:
+    def __init__(self, folder: epath.Path, on_lost: Callable[[str], None]) -> None:
         self._folder, self._on_lost, self._id = folder, on_lost, uuid.uuid4().hex
         self._beats, self._done = count(), threading.Event()
         self._thread = threading.Thread(target=self._renew, daemon=True)
@@ -103,8 +103,9 @@ class Lease:
         return self
 
     def confirm(self) -> None:
-        """Call it before a write. It returns only if the folder is still this job's, and raises if it cannot tell."""
+        """It calls `on_lost` unless the folder is still this job's, and raises if it cannot tell."""
         if not self._is_ours():
+            self._done.set()
             self._on_lost(f"another job has taken over {self._folder}")
 
     def _is_ours(self) -> bool:
@@ -125,7 +126,8 @@ class Lease:
         while not self._done.wait(RENEW):
             try:
                 self.confirm()
-                self._write()
+                if not self._done.is_set():
+                    self._write()
                 failing = False
             except Exception as error:  # A bucket's client has errors of its own.
                 if not failing:

@@ -1,37 +1,31 @@
 """The training loop."""
 
 import os
-import signal
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from os import PathLike
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from etils import epath
 
-from cubit_jax.config import Config
-from cubit_jax.data.corpus import Corpus, open_corpus
-from cubit_jax.errors import MISTAKE, PassingError, UserError, explain
-from cubit_jax.train import cluster, stops
+from cubit_jax.errors import PassingError
+from cubit_jax.train import cluster
 from cubit_jax.train.checkpoint import Saver
-from cubit_jax.train.divergence import divergence, not_finite
+from cubit_jax.train.divergence import diverged, not_finite
 from cubit_jax.train.feed import Feed
-from cubit_jax.train.files import resolve
-from cubit_jax.train.lease import Lease
-from cubit_jax.train.mesh import make_mesh
-from cubit_jax.train.metrics import log_ends
+from cubit_jax.train.guards import Guards
 from cubit_jax.train.report import Report
-from cubit_jax.train.run import Run, check_free_or_ours
 from cubit_jax.train.scoring import validation_loss
-from cubit_jax.train.start import Start, parts, start
+from cubit_jax.train.start import Start, parts
 from cubit_jax.train.step import State, Trainer
 
 _NO_DATA = 255  # A request to stop. The others are the numbers of signals.
+
+OnStep = Callable[[int, dict[str, float]], object]
 
 
 class Outcome(NamedTuple):
@@ -39,88 +33,11 @@ class Outcome(NamedTuple):
     signal: int  # The one that stopped the run early, or 0.
 
 
-class _Guards(NamedTuple):
-    signals: cluster.Signals
-    beat: Callable[[str | None], None]  # The watchdog's.
-    confirm: Callable[[], None]  # The lease's, which comes before each write.
-
-
-def train(config: Config, run_dir: str | PathLike[str]) -> Outcome:
-    """Train, or resume, until `train.steps` or a signal."""
-    folder, mesh = resolve(run_dir), make_mesh(config)
-    check_free_or_ours(folder)
-    with ExitStack() as stack:
-        watchdog = stack.enter_context(cluster.Watchdog(config.train.stall_timeout, partial(_stalled, folder)))
-        lease = Lease(folder, on_lost=partial(cluster.abort, code=MISTAKE))
-        confirm = stack.enter_context(lease).confirm if cluster.is_leader() else lambda: None
-        guards = _Guards(stack.enter_context(closing(cluster.Signals())), watchdog.beat, confirm)
-        stack.callback(guards.beat, "closing")
-        begun = False
-        try:
-            corpus = open_corpus(config.data, jax.process_count())
-            guards.beat("starting")
-            trainer = Trainer(config.for_vocabulary(corpus.tokenizer.vocab_size), mesh, corpus.tokenizer.eot)
-            cluster.gather(True)  # Nobody reads the folder until the leader holds it.
-            begin = start(folder, trainer, corpus, confirm)
-            if begin.step >= config.train.steps:
-                _check_sound(begin.run)
-                cluster.say(f"{folder} is already at step {begin.step}. Raise train.steps to extend it.")
-                return Outcome(begin.step, 0)
-            begun = True
-            outcome = _job(trainer, corpus, begin, guards)
-            _check_sound(begin.run)
-        except Exception as error:
-            code, message = explain(error)
-            if begun or code != MISTAKE:  # A command that is refused leaves no trace.
-                _note_stop(folder, message, begun or not cluster.is_leader())
-            raise
-        if cluster.is_leader():
-            _note_stop(folder, signal.Signals(outcome.signal).name if outcome.signal else "finished")
-        return outcome
-
-
-def _note_stop(folder: epath.Path, why: str, begun: bool = True) -> None:
-    stops.note_stop(folder, why if cluster.is_leader() else f"process {jax.process_index()}: {why}", begun)
-
-
-def _stalled(folder: epath.Path, message: str) -> NoReturn:
-    _note_stop(folder, message)
-    cluster.abort(message)
-
-
-def _diverged(how: str) -> UserError:
-    return UserError(f"the run diverged: {how}.\nLower optimizer.learning_rate, or raise model.ridge in a new run")
-
-
-def _check_sound(run: Run) -> None:
-    how = divergence(log_ends(run.folder), vars(run.config.train)) if cluster.is_leader() else None
-    if how := cluster.from_leader(how):
-        raise _diverged(how)
-
-
-def _job(trainer: Trainer, corpus: Corpus, begin: Start, guards: _Guards) -> Outcome:
-    """When it returns or raises, its last checkpoint and its log are whole."""
-    run, config = begin.run, trainer.config
-
-    def on_saved(step: int, weights: str) -> None:
-        if cluster.is_leader():
-            guards.confirm()
-            run.note_checkpoint(step, weights)
-
-    if cluster.is_leader():
-        stops.note_start(run.folder)
-    assert isinstance(trainer.mesh, jax.sharding.Mesh)
-    with (
-        closing(Feed(corpus, config, trainer.mesh, begin.step, begin.cursors)) as feed,
-        closing(Report(trainer, begin, corpus.tokens, guards.confirm)) as report,
-        closing(Saver(run.folder, config.checkpoint.keep, run.facts["milestones"], on_saved)) as saver,
-    ):
-        return _steps(trainer, begin, feed, report, saver, guards)
-
-
-def _steps(trainer: Trainer, begin: Start, feed: Feed, report: Report, saver: Saver, guards: _Guards) -> Outcome:
+def take_steps(
+    trainer: Trainer, begin: Start, feed: Feed, report: Report, saver: Saver, guards: Guards, on_step: OnStep | None
+) -> Outcome:
     config, saving, state = trainer.config.train, trainer.config.checkpoint, begin.state
-    signals, beat, confirm = guards
+    signals, beat, confirm = guards.signals, guards.beat, guards.confirm
     validation = {name: stream for name, stream in begin.run.validation().items() if len(stream) > 1}
     beat("compiling")
     advance = trainer.compile()
@@ -150,8 +67,12 @@ def _steps(trainer: Trainer, begin: Start, feed: Feed, report: Report, saver: Sa
                 profiling.close()
             report.step(step, metrics)
             saver.poll()
+            if on_step:
+                beat(None)
+                on_step(step, {name: value.item() for name, value in jax.device_get(metrics).items()})
+                report.resume_clock()
             if how := not_finite(step, config.steps, int(metrics["skipped"])):
-                raise _diverged(f"{how}. None of them changed the weights")
+                raise diverged(f"{how}. None of them changed the weights")
             if validation and (last or step % config.validate_every == 0):
                 report.validation(step, _validate(trainer, feed, state, validation, beat))
             if last or stop or overdue or any(n and step % n == 0 for n in (saving.every, saving.milestones)):

@@ -82,10 +82,10 @@ def _saved_per_token(config: ModelConfig, dtype: Any) -> int:
 
 def _inverses_per_token(model: LanguageModel, length: int, device: Target) -> int:
     """What one layer's solve saves on an accelerator, beyond what `xla` does. `flash` saves the most."""
-    config, solves = model.config, len(model.blocks.mixer.kinds) - 1
     if device.platform == "cpu" or model.dtype != "bfloat16":
         return 0
-    return solves * config.key_heads * (4 * flash_solve.block_size(length) + 2 * config.head_dim)
+    solves = [call for call in model.calls() if call.kind != "attention"]
+    return sum(call.heads * (4 * flash_solve.block_size(length) + 2 * call.value_dim) for call in solves)
 
 
 def needed(

@@ -1,4 +1,4 @@
-"""The device mesh, and the rules that lay weights and batches on it.
+"""The device mesh, and how a batch lies on it.
 
 data     splits the batch. It is outermost, so it is the axis that crosses the slow network.
 fsdp     splits the batch, and the weights until a layer needs them.
@@ -23,34 +23,8 @@ AXES = ("data", "fsdp", "context", "tensor")
 Shape = tuple[int, int, int, int]
 AnyMesh = Mesh | AbstractMesh
 
-_STORED = ("fsdp", "context")
-_INTO_HEADS, _OUT_OF_HEADS = (None, _STORED, "tensor"), (None, "tensor", _STORED)
-_TABLE = (None, (*_STORED, "tensor"))
 
-
-def _rule(names: list[str]) -> tuple[Any, ...]:
-    if names[-1] == "kernel":
-        return _OUT_OF_HEADS if names[-2] in ("out", "down") else _INTO_HEADS
-    return _TABLE if names[-1] in ("embedding", "head") else ()
-
-
-def leaf_names(path: tuple[Any, ...]) -> list[str]:
-    """A leaf's path without positions in tuples, which are Optax's to change."""
-    return [jax.tree_util.keystr((key,), simple=True) for key in path if not isinstance(key, jax.tree_util.SequenceKey)]
-
-
-def place(tree: Any, mesh: AnyMesh) -> Any:
-    """The shapes of weights, or of optimizer state, with their shardings."""
-
-    def leaf(path: tuple[Any, ...], x: Any) -> jax.ShapeDtypeStruct:
-        rule = zip(_rule(leaf_names(path)), x.shape, strict=False)
-        spec = [axes if size % _size(mesh, axes) == 0 else None for axes, size in rule]
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, P(*spec)))
-
-    return jax.tree.map_with_path(leaf, tree)
-
-
-def _size(mesh: AnyMesh, axes: Any) -> int:
+def axes_size(mesh: AnyMesh, axes: Any) -> int:
     return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
 
 
@@ -59,7 +33,7 @@ def row_sharding(mesh: AnyMesh) -> NamedSharding:
 
 
 def row_shards(mesh: AnyMesh) -> int:
-    return _size(mesh, BATCH_AXES)
+    return axes_size(mesh, BATCH_AXES)
 
 
 def local_rows(mesh: Mesh, batch: int) -> list[int]:

@@ -1,12 +1,19 @@
 """AdamW or Muon, and the learning rate's schedule."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
 
 from cubit_jax.config import OptimizerConfig
-from cubit_jax.train.mesh import leaf_names
+from cubit_jax.model.language_model import Params
+
+
+class Custom(NamedTuple):
+    """What a caller of `train` gives in place of the config's."""
+
+    optimizer: optax.GradientTransformation | None = None
+    schedule: optax.Schedule | None = None
 
 
 def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -15,16 +22,12 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(0, peak, rise, max(steps, rise + 1), config.final_rate * peak)
 
 
-def optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+def optimizer(config: OptimizerConfig, roles: Params) -> optax.GradientTransformation:
     """Updates for a rate of 1. The step scales them, so that skipping one does not shift the schedule."""
 
-    def decays(path: Any, _: Any) -> bool:
-        return leaf_names(path)[-1] in ("kernel", "embedding", "head")
-
     def matrix_axes(path: Any, _: Any) -> Any:
-        *rest, name = leaf_names(path)
-        gate = rest[-1:] in (["rescale"], ["beta"])  # One output a head: vectors side by side, not a matrix.
-        return optax.contrib.MuonDimensionNumbers(1, 2) if name == "kernel" and not gate else None
+        suits = dict(jax.tree.leaves_with_path(roles))[path].suits_muon
+        return optax.contrib.MuonDimensionNumbers(1, 2) if suits else None  # Axis 0 is the layers.
 
     if config.name == "adamw":
         direction = optax.adam(1.0, config.beta1, config.beta2)
@@ -36,5 +39,5 @@ def optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
             consistent_rms=0.2,  # AdamW's usual size of update, so that one rate serves both.
             muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(matrix_axes, params),
         )
-    decay = optax.add_decayed_weights(-config.weight_decay, lambda params: jax.tree.map_with_path(decays, params))
+    decay = optax.add_decayed_weights(-config.weight_decay, jax.tree.map(lambda role: role.decays, roles))
     return optax.chain(optax.clip_by_global_norm(config.clip), direction, decay)

@@ -25,7 +25,7 @@ def read_facts(folder: epath.Path) -> dict[str, Any]:
     try:
         facts = _from_version_1(folder, facts) if facts["version"] == 1 else facts
         if facts.keys() >= _KEYS and facts["config"]["train"]["steps"] > 0:
-            return facts
+            return {"custom": {}} | facts
     except (LookupError, TypeError, AttributeError, FileNotFoundError):
         pass
     raise DamageError(f"{folder} has a run.json or a config.yaml that is missing or incomplete.")

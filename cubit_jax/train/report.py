@@ -36,7 +36,7 @@ class Report:
             f"{trainer.mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}, "
             f"{self._tokens:,} tokens a step{epochs} of {config.data.path}\n{trainer.strategy}"
         )
-        if advice := choice.advice(config.model.implementation, trainer.cases[0], trainer.mesh.abstract_mesh):
+        if advice := choice.advice(config.model.implementation, trainer.cases, trainer.mesh.abstract_mesh):
             say(advice)
         self._log = self._stack.enter_context(closing(Metrics(begin.run.folder, step, confirm)))
         self._show = self._stack.enter_context(progress("step", config.train.steps, step, quiet=0))

@@ -12,10 +12,11 @@ import numpy as np
 import yaml
 from etils import epath
 
-from cubit_jax.config import Config, validate
+from cubit_jax.config import Config, effect_of, validate
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
+from cubit_jax.effects import Effect
 from cubit_jax.errors import DamageError, UserError
-from cubit_jax.model import LanguageModel
+from cubit_jax.plugins import module_of
 from cubit_jax.train import lease, metrics, stops
 from cubit_jax.train.files import is_run, resolve, write_whole
 from cubit_jax.train.record import VERSION, read_facts
@@ -24,8 +25,7 @@ _OURS = (
     *("run.json", "config.yaml", "tokenizer.json", "tokenizer_config.json", "validation.npz"),
     *("checkpoints", metrics.NAME, stops.NAME),
 )
-_FIXED = ("model.", "train.seed", "data.seq_len", "data.batch_size", "data.stream")
-_FREE = ("model.remat", "model.unroll", "model.implementation")
+_ARGUMENTS = {"optimizer.name": "optimizer=", "optimizer.learning_rate": "schedule="}
 _PREFACE = """\
 # The settings that this run last ran with. It is a valid CONFIG, and editing it does not change the run.
 # On another kind of device, add model.implementation=auto train.dtype=auto.
@@ -50,14 +50,21 @@ class Run:
         folder: epath.Path,
         config: Config,
         tokenizer: Tokenizer,
+        parameters: int,
         corpus: str | None,
         validation: dict[str, Any],
         ran: Mapping[str, Any] = {},
+        custom: Mapping[str, str] = {},
     ) -> "Run":
         """Describe a run that has no checkpoint yet."""
-        parameters = LanguageModel.abstract(config.model).parameter_count()
-        facts = {"corpus": corpus, "tokenizer": tokenizer.fingerprint, "parameters": parameters, "checkpoint": None}
-        run = cls(folder, config, facts | {"ran": {}, "milestones": [], "changes": []}).changed(config, 0, ran)
+        facts: dict[str, Any] = {
+            "corpus": corpus,
+            "tokenizer": tokenizer.fingerprint,
+            "parameters": parameters,
+            "checkpoint": None,
+        }
+        facts |= {"plugin": module_of(config.model.mixer), "ran": {}, "custom": {}, "milestones": [], "changes": []}
+        run = cls(folder, config, facts).changed(config, 0, ran, custom)
         run.save()
         tokenizer.save(folder)
         run.save_validation(validation)
@@ -122,11 +129,13 @@ class Run:
         changed = [key for key in new if new[key] not in (old[key], ran[key])]
         return {key: f"{key} was {old[key]}, now {new[key]}" for key in changed}
 
-    def check_resumes(self, config: Config, tokenizer: Tokenizer, corpus: str) -> None:
+    def check_resumes(self, config: Config, tokenizer: Tokenizer, corpus: str, custom: Mapping[str, str]) -> None:
         """Refuse whatever would make the rest of the run another experiment."""
         changes = self.differences(config)
-        problems = [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]
-        problems += [changes["optimizer.name"]] if "optimizer.name" in changes else []
+        problems = [text for key, text in changes.items() if effect_of(key) is Effect.IDENTITY]
+        if custom.keys() != self.facts["custom"].keys():
+            given = " and ".join(_ARGUMENTS[key] for key in self.facts["custom"]) or "neither optimizer= nor schedule="
+            problems.append(f"it was started with {given}")
         if tokenizer.fingerprint != self.facts["tokenizer"]:
             problems.append("the tokenizer differs")
         elif corpus != self.facts["corpus"]:
@@ -146,15 +155,19 @@ class Run:
                 "To train afresh, choose a new --run-dir, or delete this one"
             )
 
-    def changed(self, config: Config, step: int, ran: Mapping[str, Any]) -> "Run":
+    def changed(self, config: Config, step: int, ran: Mapping[str, Any], custom: Mapping[str, str]) -> "Run":
         """This run, going on from `step` with `config`. A milestone stays one when the setting changes."""
         texts, before = self.differences(config), self.facts["ran"]
         for key, value in ran.items():
             if key != "data.tokenizer" and before.get(key, value) != value:
                 texts[key] = f"{key} was {before[key]}, now {value}"
+        for key, fingerprint in self.facts["custom"].items():
+            if custom[key] != fingerprint:
+                texts[key] = f"{key} is a caller's own, and may differ from before"
         changes = self.facts["changes"] + [{"step": step, "change": text} for text in texts.values()]
         milestones = sorted({n for n in (*self.facts["milestones"], config.checkpoint.milestones) if n})
-        return Run(self.folder, config, self.facts | {"ran": dict(ran), "milestones": milestones, "changes": changes})
+        news = {"ran": dict(ran), "custom": dict(custom), "milestones": milestones, "changes": changes}
+        return Run(self.folder, config, self.facts | news)
 
 
 def check_free_or_ours(folder: epath.Path) -> None:

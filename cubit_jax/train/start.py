@@ -42,7 +42,8 @@ def start(folder: epath.Path, trainer: Trainer, corpus: Corpus, confirm: Callabl
     if is_leader():
         ran, validation = _ran(folder, trainer, corpus), corpus.validation()
         confirm()
-        Run.create(folder, trainer.config, corpus.tokenizer, corpus.fingerprint, validation, ran)
+        size, custom = trainer.model.parameter_count(), trainer.custom_fingerprints()
+        Run.create(folder, trainer.config, corpus.tokenizer, size, corpus.fingerprint, validation, ran, custom)
     gather(True)
     return Start(Run.open(folder), state)
 
@@ -58,7 +59,10 @@ def _ran(folder: epath.Path, trainer: Trainer, corpus: Corpus) -> dict[str, str]
 
 def _resume(old: Run, trainer: Trainer, corpus: Corpus, confirm: Callable[[], None]) -> Start:
     config, folder = trainer.config, old.folder
-    old.check_resumes(config, corpus.tokenizer, corpus.fingerprint)
+    custom = trainer.custom_fingerprints()
+    old.check_resumes(config, corpus.tokenizer, corpus.fingerprint, custom)
+    if "optimizer.name" in custom and _state_layout(custom) != _state_layout(old.facts["custom"]):
+        raise UserError(f"cannot resume {folder}: its optimizer kept another state than the one that was given")
     found, damaged = checkpoint.read_latest(folder, parts(trainer.shapes))
     step, steps = found.step, old.config.train.steps
     if config.train.steps <= step and config.train.steps != steps:
@@ -68,7 +72,7 @@ def _resume(old: Run, trainer: Trainer, corpus: Corpus, confirm: Callable[[], No
         )
     run = old
     if step < config.train.steps:
-        run = old.changed(config, step, _ran(folder, trainer, corpus))
+        run = old.changed(config, step, _ran(folder, trainer, corpus), custom)
         run.facts["checkpoint"] = {"step": step, "weights": found.weights}
         _announce(old, run, step)
     if is_leader():
@@ -83,11 +87,15 @@ def _resume(old: Run, trainer: Trainer, corpus: Corpus, confirm: Callable[[], No
     return Start(run, state, step, found.notes["seconds"], np.array(found.notes["cursors"], np.int64))
 
 
+def _state_layout(custom: dict[str, str]) -> str:
+    return custom["optimizer.name"].partition("-")[0]
+
+
 def _announce(old: Run, new: Run, step: int) -> None:
     say(f"Resuming from step {step}")
     for change in new.facts["changes"][len(old.facts["changes"]) :]:
         say(f"Changed: {change['change']}")
-    if (steps := new.config.train.steps) != old.config.train.steps:
+    if (steps := new.config.train.steps) != old.config.train.steps and not new.facts["custom"]:
         before = schedule(old.config.optimizer, old.config.train.steps)(step)
         after = schedule(new.config.optimizer, steps)(step + 1)
         say(

@@ -15,16 +15,18 @@ from jax.sharding import PartitionSpec as P
 
 from cubit_jax import ops
 from cubit_jax.config import Config
+from cubit_jax.data.tokenizer import digest
 from cubit_jax.errors import UserError
 from cubit_jax.model.language_model import LanguageModel, Params
 from cubit_jax.ops import choice
 from cubit_jax.ops.backends import Case
-from cubit_jax.ops.devices import target
-from cubit_jax.ops.partition import on_cpu
+from cubit_jax.ops.devices import compute_dtype, target
 from cubit_jax.train import accumulate, memory, strategy
+from cubit_jax.train.checkpoint import names
 from cubit_jax.train.cluster import say
-from cubit_jax.train.mesh import AXES, AnyMesh, place, row_sharding
-from cubit_jax.train.optimizer import optimizer, schedule
+from cubit_jax.train.mesh import AXES, AnyMesh, row_sharding
+from cubit_jax.train.optimizer import Custom, optimizer, schedule
+from cubit_jax.train.sharding import SHARDED, place_like, place_weights
 
 _O1 = 19  # XLA's level that overlaps collectives with compute. jax 0.10 takes it only as a number.
 
@@ -34,10 +36,6 @@ class State(NamedTuple):
     optimizer: Any
     step: Array  # Steps taken.
     skipped: Array  # How many of the latest steps, in a row, were not finite.
-
-
-def compute_dtype(config: Config) -> str:
-    return config.train.dtype if config.train.dtype != "auto" else "float32" if on_cpu() else "bfloat16"
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
@@ -51,19 +49,27 @@ def compiler_options(platform: str) -> dict[str, Any]:
 class Trainer:
     """The programs for one config on one mesh, which need not have real devices."""
 
-    def __init__(self, config: Config, mesh: AnyMesh, eot: int) -> None:
-        self.config, self.mesh, self.eot = config, mesh, eot
-        self.optimizer, self.rate = optimizer(config.optimizer), schedule(config.optimizer, config.train.steps)
+    def __init__(self, config: Config, mesh: AnyMesh, eot: int, custom: Custom | None = None) -> None:
+        self.config, self.mesh, self.eot, self.custom = config, mesh, eot, custom or Custom()
         with self._tracing():
-            self.model = LanguageModel.abstract(config.model, compute_dtype(config))
+            self.model = LanguageModel.abstract(config.model, compute_dtype(config.train.dtype), SHARDED)
+        self.optimizer = self.custom.optimizer or optimizer(config.optimizer, self.model.roles())
+        self.rate = self.custom.schedule  # A caller's optimizer has a rate of its own, unless a schedule comes with it.
+        if not (self.custom.optimizer or self.custom.schedule):
+            self.rate = schedule(config.optimizer, config.train.steps)
         self._jit = partial(jax.jit, compiler_options=compiler_options(target(mesh.abstract_mesh).platform))
-        heads = self.model.dtype.name, config.model.head_dim, config.data.seq_len, config.model.mask_documents
-        self.cases = [Case(kind, *heads) for kind in self.model.blocks.mixer.kinds]
+        length, packed = config.data.seq_len, config.model.mask_documents
+        self.cases = [
+            Case(call.kind, call.dtype, call.key_dim, length, packed, call.value_dim != call.key_dim)
+            for call in self.model.calls()
+        ]
         try:
             self.implementation = choice.describe(config.model.implementation, self.cases, mesh.abstract_mesh)
         except ValueError as error:
             raise UserError(f"model.implementation: {error}") from None
-        self.shapes: State = place(jax.eval_shape(self._start, self.model.params()), mesh)
+        self.shapes: State = place_like(
+            jax.eval_shape(self._start, self.model.params()), place_weights(self.model, mesh), mesh
+        )
         self.shardings: State = jax.tree.map(lambda x: x.sharding, self.shapes)
         self.per_device = NamedSharding(mesh, P(AXES))
         self.strategy = strategy.choose(config, self.model, self.shapes, mesh)
@@ -87,7 +93,7 @@ class Trainer:
     def loss(self, params: Params, tokens: Array) -> tuple[Array, Array]:
         """These rows' share of the whole batch's mean loss, and the largest |U|."""
         tuned = replace(self.config.model, remat=self.strategy.remat, unroll=self.strategy.unroll)
-        model, inputs = LanguageModel.abstract(tuned, self.model.dtype).with_params(params), tokens[:, :-1]
+        model, inputs = LanguageModel.abstract(tuned, self.model.dtype, SHARDED).with_params(params), tokens[:, :-1]
         hidden, largest = model.hidden(inputs, model.segments(inputs, self.eot))
         total = ops.cross_entropy(hidden, model.table, tokens[:, 1:])
         return total / (self.config.data.batch_size * self.config.data.seq_len), largest
@@ -95,20 +101,46 @@ class Trainer:
     def gradients(self, params: Params, tokens: Array) -> tuple[Array, Array, Params]:
         """The loss, the largest |U| and the gradients, over all micro-batches."""
         specs = jax.tree.map(lambda sharding: sharding.spec, self.shardings.params)
-        return accumulate.gradients(self.loss, params, tokens, specs, self.strategy, self.model.dtype)
+        return accumulate.gradients(self.loss, params, tokens, specs, self.strategy, self.model)
 
     def _step(self, state: State, tokens: Array, requests: Array) -> tuple[State, dict[str, Array], Array]:
         loss, largest, grads = self.gradients(state.params, tokens)
-        norm, rate = optax.tree.norm(grads), self.rate(state.step + 1)
-        updates, moments = self.optimizer.update(grads, state.optimizer, state.params)
+        norm, rate = optax.tree.norm(grads), jnp.asarray(self.rate(state.step + 1)) if self.rate else 1
+        extras = {"value": loss, "grad": grads, "value_fn": lambda params: self.loss(params, tokens)[0]}
+        update = optax.with_extra_args_support(self.optimizer).update
+        updates, moments = update(grads, state.optimizer, state.params, **extras)
         new = optax.tree.add_scale(state.params, rate, updates), moments
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
         params, moments = jax.tree.map(partial(jnp.where, finite), new, state[:2])
         skipped = jnp.where(finite, 0, state.skipped + 1)
-        metrics = {"loss": loss, "grad_norm": norm, "learning_rate": rate, "skipped": skipped, "u_max": largest}
-        for name, values in self.model.with_params(params).blocks.mixer.health().items():
+        metrics = {"loss": loss, "grad_norm": norm, "skipped": skipped, "u_max": largest}
+        if self.rate:
+            metrics["learning_rate"] = rate
+        for name, values in jax.vmap(lambda mixer: mixer.health())(self.model.with_params(params).blocks.mixer).items():
             metrics |= {f"{name}_min": values.min(), f"{name}_max": values.max()}
         return State(params, moments, state.step + 1, skipped), metrics, requests.max(0)
+
+    def custom_fingerprints(self) -> dict[str, str]:
+        """By the config key that each of a caller's functions stands in for. They tell runs apart in a comparison.
+
+        An optimizer's is that of its state's layout, a hyphen, and that of its program.
+        """
+        found = {}
+        if self.custom.optimizer:
+            update = optax.with_extra_args_support(self.custom.optimizer).update
+
+            def program(params: Params) -> Any:
+                extras = {"value": jnp.zeros(()), "grad": params, "value_fn": optax.tree.norm}
+                return update(params, self.optimizer.init(params), params, **extras)
+
+            state = [(x.shape, str(x.dtype)) for x in jax.tree.leaves(self.shapes.optimizer)]
+            code = jax.jit(program).lower(self.model.params()).as_text()
+            found["optimizer.name"] = f"{digest(names(self.shapes.optimizer), state)[:6]}-{digest(code)[:6]}"
+        if self.custom.schedule:
+            steps = np.linspace(1, self.config.train.steps, 16).astype(np.int32)
+            rates = [f"{float(self.custom.schedule(step)):.4g}" for step in steps]
+            found["optimizer.learning_rate"] = digest(rates)[:8]
+        return found
 
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """The step: (state, tokens, requests) -> (state, metrics, the greatest of each request).

@@ -46,7 +46,7 @@ def footprint(config: Config, model: LanguageModel, state: Any, mesh: AnyMesh, s
 def _unrolls(config: Config, model: LanguageModel, platform: str) -> bool:
     if config.model.unroll is not None:
         return config.model.unroll
-    length, solves = config.data.seq_len, len(model.blocks.mixer.kinds) - 1
+    length, solves = config.data.seq_len, sum(call.kind != "attention" for call in model.calls())
     blocks = config.model.layers * max(solves * length / block_size(length), 1)
     return platform == "gpu" and config.train.steps >= _UNROLL_FROM_STEPS and blocks <= _UNROLL_TO_BLOCKS
 

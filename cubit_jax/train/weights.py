@@ -13,11 +13,13 @@ from cubit_jax.config import Config, MeshConfig
 from cubit_jax.data.tokenizer import Tokenizer
 from cubit_jax.errors import DamageError, PassingError, UserError
 from cubit_jax.model import LanguageModel
+from cubit_jax.model.mixers import find_mixer
+from cubit_jax.ops.devices import compute_dtype
 from cubit_jax.train import checkpoint, exports
 from cubit_jax.train.files import is_run, resolve
-from cubit_jax.train.mesh import make_mesh, place
+from cubit_jax.train.mesh import make_mesh
 from cubit_jax.train.run import Run
-from cubit_jax.train.step import compute_dtype
+from cubit_jax.train.sharding import SHARDED, place_weights
 
 
 class Trained(NamedTuple):
@@ -47,9 +49,10 @@ def load(path: str | PathLike[str], step: int | None = None, mesh: Mesh | None =
     config = exports.read_config(exported) if exported else Run.open(folder).config
     if config.model.implementation in ("flash", "mosaic_gpu"):  # These suited the devices that it trained on.
         config = config.model_copy(update={"model": replace(config.model, implementation="auto")})
+    find_mixer(config.model.mixer, (exported or Run.open(folder).facts).get("plugin"))
     mesh = mesh or _mesh_for_reading(config)
-    model = LanguageModel.abstract(config.model, compute_dtype(config))
-    shapes = {"params": place(model.params(), mesh)}
+    model = LanguageModel.abstract(config.model, compute_dtype(config.train.dtype), SHARDED)
+    shapes = {"params": place_weights(model, mesh)}
     if step is not None and step not in (steps := [exported["step"]] if exported else checkpoint.agreed_steps(folder)):
         raise UserError(f"{folder} has no checkpoint at step {step}; it has {steps}")
     if exported:

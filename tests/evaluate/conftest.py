@@ -21,7 +21,9 @@ def random_run(tmp_path_factory):
     model = {"layers": 1, "width": 16, "heads": 2, "vocab_size": 260, "implementation": "dense"}
     data = {"seq_len": 32, "path": "/private/corpus"}
     config = validate({"model": model, "data": data, "train": {"dtype": "float32"}})
-    Run.create(folder, config, load_tokenizer("bytes"), "corpus", {"validation": np.r_[256, rng.integers(0, 256, 99)]})
+    Run.create(
+        folder, config, load_tokenizer("bytes"), 1000, "corpus", {"validation": np.r_[256, rng.integers(0, 256, 99)]}
+    )
     saver, shapes = checkpoint.Saver(folder, keep=2), LanguageModel.abstract(config.model).params()
     for step in (1, 2):
         params = jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(x.dtype), shapes)

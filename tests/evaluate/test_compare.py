@@ -3,6 +3,8 @@ import csv
 import json
 import math
 import re
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -179,3 +181,15 @@ def test_bad_folders_are_explained(tmp_path):
     (tmp_path / "a/results/perplexity-1.json").write_text("{")
     with pytest.raises(DamageError, match="damaged"):
         compare([str(tmp_path)])
+
+
+def test_an_unreadable_run_and_a_missing_plug_in_stop_no_report(tmp_path):
+    seeds(tmp_path, "attention", [2.0], ATTENTION)
+    for name, gain in ("low", 1), ("high", 2):
+        path = make(tmp_path / name, f"model.options.gain={gain}", loss=1.5) / "config.yaml"
+        path.write_text(path.read_text().replace("mixer: cubit", "mixer: absent"))
+    (make(tmp_path / "torn") / "run.json").write_text("{")
+    code = "import sys; sys.modules['jax'] = None; from cubit_jax.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "compare", tmp_path, "--out", tmp_path / "report.csv"]
+    assert "torn cannot be read" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert [float(figures(tmp_path)[name]["gap"]) for name in ("low", "high")] == [-0.5, -0.5]

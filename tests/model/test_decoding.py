@@ -5,16 +5,19 @@ import jax
 import numpy as np
 import pytest
 
+from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel, ModelConfig, decoding
 from cubit_jax.model.decoding import Decoder
 from cubit_jax.model.prefixes import Trees, score_trees
 from cubit_jax.model.sampling import Sampling, sample
+from tests.model import plugged  # noqa: F401
 
 TINY = ModelConfig(layers=2, width=32, heads=4, vocab_size=50, implementation="dense")
 MIXERS = [
     {"kv_heads": 2, "ridge": 0.05},
     {"mixer": "attention", "kv_heads": 2, "mask_documents": False, "norm": "rms", "tie_embeddings": True},
     {"mixer": "deltaformer"},
+    {"mixer": "everything", "kv_heads": 2},
 ]
 TEXT = np.random.default_rng(0).integers(1, 50, (3, 170))
 TEXT[0, 9] = TEXT[1, 11] = 0  # A document starts inside one prompt, and inside another's continuation.
@@ -60,17 +63,22 @@ def test_cached_logits_equal_the_fast_back_end(changes, dtype, error):
     assert np.linalg.norm(got - wanted) < error * np.linalg.norm(wanted)
 
 
+def test_a_mixer_that_goes_around_its_context_is_not_decoded():
+    with pytest.raises(UserError, match=r"cannot be decoded.*context\.shift"):
+        Decoder(build({"mixer": "padded"}), [[1, 2]])
+
+
 def test_a_step_never_copies_the_cache():
     decoder = Decoder(build({"layers": 1}), [TEXT[0, :30]], room=2048)
     (cache,) = decoder._caches
-    before = {name: x.unsafe_buffer_pointer() for name, x in cache.items()}
+    before = [x.unsafe_buffer_pointer() for x in cache.slots]
     arguments = decoder._structure, decoder._weights, [cache], np.ones(1, np.int32), 32, decoder._first, decoder._start
     read = decoding._step.lower(*arguments).compile()
     write = decoding._write.lower([cache], read.out_info[1], 32).compile()
-    shape = ",".join(map(str, cache["keys"].shape[1:]))
+    shape = ",".join(map(str, cache.slots[0].shape[1:]))
     assert all(shape in x.as_text() and not re.search(rf"{shape}\]\S* copy\(", x.as_text()) for x in (read, write))
     decoder.step([1])
-    assert {name: x.unsafe_buffer_pointer() for name, x in decoder._caches[0].items()} == before
+    assert [x.unsafe_buffer_pointer() for x in decoder._caches[0].slots] == before and len(before) == 3
 
 
 @pytest.mark.parametrize("changes", MIXERS)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from cubit_jax.model import Context, Cubit, LanguageModel, ModelConfig
+from cubit_jax.model import Block, Context, Cubit, LanguageModel, ModelConfig
 
 TINY = ModelConfig(layers=2, width=32, heads=2, vocab_size=50, implementation="dense")
 TOKENS = np.random.default_rng(0).integers(1, 50, (2, 24))
@@ -88,3 +88,23 @@ def test_segment_ids_beside_a_context_are_refused():
     mixer, ids = Cubit(config, rngs=nnx.Rngs(0)), jnp.array([[0, 0, 1, 1]])
     with pytest.raises(ValueError, match="segment_ids of its own"):
         mixer(jnp.ones((1, 4, 16)), ids, context=Context(config, jnp.arange(4)))
+
+
+def test_only_a_stack_scales_its_output_layers_by_depth():
+    config = ModelConfig(layers=8, width=64, heads=2, vocab_size=10)
+    alone, stacked = Cubit(config, rngs=nnx.Rngs(0)), build(config).blocks.mixer
+    assert [float(mixer.out.kernel[...].std()) for mixer in (alone, stacked)] == pytest.approx([0.02, 0.005], rel=0.05)
+
+
+def test_forward_mode_goes_through_a_dense_layer():
+    block = Block(TINY, rngs=nnx.Rngs(0))
+    x, direction, cotangent = np.random.default_rng(0).normal(size=(3, 1, 12, 32)).astype("f")
+    tangent = jax.jit(lambda: jax.jvp(block, (x,), (direction,))[1])()
+    gradient = jax.jit(jax.grad(lambda x: jnp.vdot(block(x), cotangent)))(x)
+    assert float(jnp.vdot(tangent, cotangent)) == pytest.approx(float(jnp.vdot(gradient, direction)), rel=1e-4)
+
+
+def test_flops_count_each_matmul_and_each_call_of_the_context():
+    model = LanguageModel.abstract(TINY)
+    weights = 2 * (13 * 32 * 32 + 32 * 2) + 32 * 50
+    assert model.flops_per_token(100) == 6 * weights + 2 * 2 * 6 * 32 * 100

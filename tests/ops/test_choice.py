@@ -90,13 +90,13 @@ def test_mosaic_gpu_is_taken_only_where_it_passed_and_was_faster(h100, monkeypat
         cases = replace(CASE, length=2000), long, replace(CASE, dim=128), replace(CASE, kind="delta")
         return path, [choice.choose("auto", case, HERE) for case in cases]
 
-    assert "cubit check" in choice.advice("auto", CASE, HERE)
+    assert "cubit check" in choice.advice("auto", [CASE], HERE)
     for changed in "kernels", "jax", "device":
         assert set(taken({"mosaic_gpu": "pass"}, verdict.key(device) | {changed: "other"})[1]) == {"flash"}
     assert set(taken({"mosaic_gpu": "unproven"})[1]) == {"flash"}
     assert set(taken({"mosaic_gpu": "wrong", "flash": "wrong"})[1]) == {"xla"}
     path, names = taken({"mosaic_gpu": "pass", "flash": "pass"})
-    assert names == ["mosaic_gpu", "flash", "flash", "flash"] and choice.advice("auto", CASE, HERE) is None
+    assert names == ["mosaic_gpu", "flash", "flash", "flash"] and choice.advice("auto", [CASE], HERE) is None
     path.write_text(path.read_text()[:50])
     assert verdict.load(device) is None
 

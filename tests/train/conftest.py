@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from cubit_jax.config import load_config
-from cubit_jax.train.loop import train
+from cubit_jax.train.job import train
 
 TINY = (
     "model.layers=1 model.width=32 model.heads=4 model.implementation=dense data.seq_len=32 data.batch_size=8 "

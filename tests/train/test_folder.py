@@ -20,7 +20,7 @@ from cubit_jax.evaluate.runs import read_record
 from cubit_jax.train import checkpoint, cluster, weights
 from cubit_jax.train.feed import Feed
 from cubit_jax.train.files import saved_steps
-from cubit_jax.train.loop import train
+from cubit_jax.train.job import train
 from cubit_jax.train.run import Run
 from cubit_jax.train.status import status
 from tests.train.conftest import SHORT

@@ -12,10 +12,12 @@ import pytest
 from etils import epath
 
 from cubit_jax.errors import DamageError, UserError
+from cubit_jax.model import Role
 from cubit_jax.train import checkpoint, files, lease, metrics, weights
-from cubit_jax.train.loop import train
-from cubit_jax.train.mesh import make_mesh, place
+from cubit_jax.train.job import train
+from cubit_jax.train.mesh import make_mesh
 from cubit_jax.train.report import Report
+from cubit_jax.train.sharding import place_weight, place_weights
 from cubit_jax.train.step import Trainer
 from tests.train.conftest import SHORT
 
@@ -65,7 +67,7 @@ def test_a_damaged_checkpoint_is_set_aside(tiny, run, finished, logged, capsys, 
 
 def test_a_checksum_is_the_sum_of_an_arrays_words_on_any_mesh(tiny):
     x = np.random.default_rng(0).normal(size=(257, 4096)).astype(np.float32)
-    sharded = jax.device_put(x, place({"embedding": x}, make_mesh(tiny()))["embedding"].sharding)
+    sharded = jax.device_put(x, place_weight(x, Role.TABLE, make_mesh(tiny())).sharding)
     assert checkpoint._checksums([x, sharded]) == [x.view(np.uint32).sum(dtype=np.uint32)] * 2
 
 
@@ -112,8 +114,8 @@ def test_extending_on_another_mesh_with_saves_by_time(tiny, run, logged, capsys)
 
 def test_restoring_onto_another_mesh(tiny, finished):
     mesh = make_mesh(tiny("mesh.data=2", "mesh.tensor=2"))
-    params = weights.load(finished, mesh=mesh).model.params()
-    assert jax.tree.all(jax.tree.map(lambda x, want: x.sharding == want.sharding, params, place(params, mesh)))
+    params = (model := weights.load(finished, mesh=mesh).model).params()
+    assert jax.tree.all(jax.tree.map(lambda x, want: x.sharding == want.sharding, params, place_weights(model, mesh)))
     assert params["blocks"]["mlp"]["up"]["kernel"].addressable_shards[0].data.shape == (1, 16, 64)
     np.testing.assert_equal(jax.device_get(params), arrays(finished))
 

@@ -1,10 +1,19 @@
 """A model's hyperparameters. A plain dataclass, so that the model needs nothing but JAX and Flax."""
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, NoReturn
 
-from cubit_jax.ops import Implementation
+from cubit_jax.effects import Effect
+from cubit_jax.errors import UserError
+
+Implementation = Literal["auto", "dense", "xla", "flash", "mosaic_gpu"]
+
+
+class _Options(dict[str, Any]):
+    def __missing__(self, key: str) -> NoReturn:
+        given = f" The options given are {', '.join(self)}." if self else ""
+        raise UserError(f"this mixer needs model.options.{key}.{given}")
 
 
 @dataclass(frozen=True)
@@ -12,6 +21,7 @@ class ModelConfig:
     """See docs/config.md. None stands for a value that follows from the others."""
 
     __pydantic_config__: ClassVar = {"extra": "forbid", "strict": True, "allow_inf_nan": False}
+    effect: ClassVar = Effect.IDENTITY
 
     mixer: str = "cubit"
     layers: int = 12
@@ -31,24 +41,27 @@ class ModelConfig:
     lrr_range: float = 1.5
     ridge: float = 1e-10
     reference: Literal["separate", "key"] = "separate"
-    remat: Literal["auto", "none", "keep_products", "keep_sweeps", "full"] = "auto"
-    unroll: bool | None = None
-    implementation: Implementation = "auto"
+    remat: Annotated[Literal["auto", "none", "keep_products", "keep_sweeps", "full"], Effect.SPEED] = "auto"
+    unroll: Annotated[bool | None, Effect.SPEED] = None
+    implementation: Annotated[Implementation, Effect.SPEED] = "auto"
+    options: dict[str, Any] = field(default_factory=dict, hash=False)  # A plug-in mixer's own.
 
     def __post_init__(self) -> None:
-        from cubit_jax.model.mixers import MIXERS
-
+        object.__setattr__(self, "options", _Options(self.options))
         for name, value in vars(self).items():
             if type(value) in (int, float) and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}")
-        if self.mixer not in MIXERS:
-            raise ValueError(f"mixer must be one of {', '.join(MIXERS)}, not {self.mixer!r}")
         if self.width % (2 * self.heads):
             raise ValueError(f"width ({self.width}) must be heads ({self.heads}) times an even head size")
         if self.heads % self.key_heads:
             raise ValueError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
         if self.mixer == "deltaformer" and self.key_heads != self.heads:
             raise ValueError("deltaformer solves with its queries, so kv_heads must equal heads")
+
+    @property
+    def output_scale(self) -> float:
+        """How much smaller the layers that add to the residual stream start. A lone module has no depth."""
+        return 1
 
     @property
     def head_dim(self) -> int:
@@ -62,3 +75,11 @@ class ModelConfig:
     def hidden(self) -> int:
         """The MLP's width. By default both kinds have about the same number of weights."""
         return self.mlp_width or (4 * self.width if self.mlp == "gelu" else 64 * math.ceil(self.width / 24))
+
+
+class InStack(ModelConfig):
+    """The config as a language model gives it to its blocks."""
+
+    @property
+    def output_scale(self) -> float:
+        return (2 * self.layers) ** 0.5
