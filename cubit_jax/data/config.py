@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
+from cubit_jax.effects import Effect
 from cubit_jax.errors import UserError
 from cubit_jax.presets import presets, read_yaml
 from cubit_jax.schema import Section
@@ -39,13 +40,13 @@ class Source(Reading):
 
 
 class DataConfig(Reading):
-    path: Paths | Annotated[dict[str, Source], Field(min_length=1)] = "stdlib"
-    tokenizer: str = "bytes"
-    seq_len: int = Field(default=1024, ge=1)
-    batch_size: int = Field(default=32, ge=1)
-    stream: bool = False
+    path: Annotated[Paths | Annotated[dict[str, Source], Field(min_length=1)], Effect.NAME] = "stdlib"
+    tokenizer: Annotated[str, Effect.NAME] = "bytes"
+    seq_len: Annotated[int, Effect.IDENTITY] = Field(default=1024, ge=1)
+    batch_size: Annotated[int, Effect.IDENTITY] = Field(default=32, ge=1)
+    stream: Annotated[bool, Effect.IDENTITY] = False
     streams: int = Field(default=32, ge=1)  # The most logical streams that a streamed corpus is dealt into.
-    validation_tokens: int = Field(default=2**21, ge=0)
+    validation_tokens: Annotated[int, Effect.WATCHING] = Field(default=2**21, ge=0)
 
     @field_validator("path")
     @classmethod

@@ -43,11 +43,11 @@ def check_free(folder: epath.Path) -> None:
 def write(folder: epath.Path, params: Params, config: Config, tokenizer: Tokenizer, step: int) -> None:
     """Of the config, only what a reader needs: it names no path, and nothing of the training hardware."""
     content = safetensors.save({_name(path): np.ascontiguousarray(x) for path, x in jax.tree.leaves_with_path(params)})
-    wanted = {"model": True, "data": {"seq_len", "text_field"}, "train": {"dtype"}}
+    wanted: Any = {"model": True, "data": {"seq_len", "text_field"}, "train": {"dtype"}}
     sections = config.model_dump(
         mode="json",
         include=wanted,
-    )  # type: ignore[arg-type]
+    )
     model = sections["model"]
     sections["model"] = {key: x for key, x in model.items() if effect_of(f"model.{key}") is not Effect.SPEED}
     if not config.model.options:
