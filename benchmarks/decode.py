@@ -48,13 +48,12 @@ def main():
     config = load_config("125m", ["model.vocab_size=50257", *args.overrides])
     clock = time.process_time if args.cpu_time else time.perf_counter
     tokens = np.random.default_rng(0).integers(0, config.model.vocab_size, (1, args.context))
-    print(
-        f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {compute_dtype(config.train.dtype)}, context {args.context}\n"
-    )
+    dtype = compute_dtype(config.train.dtype)
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {dtype}, context {args.context}\n")
     print("| Mixer | Cached, ms | Recomputed, ms | Speed-up | Cached / attention |\n|---|---|---|---|---|")
     attention = None
     for mixer in ("attention", "cubit", "deltaformer"):
-        model = random_model(replace(config.model, mixer=mixer), compute_dtype(config.train.dtype))
+        model = random_model(replace(config.model, mixer=mixer), dtype)
         cached = milliseconds(clock, 31, Decoder(model, tokens).step, [1])
         whole, attention = milliseconds(clock, 3, recompute, model, tokens), attention or cached
         print(

@@ -1,6 +1,7 @@
 """What every launcher is given."""
 
 import hashlib
+import os
 import re
 import string
 from collections.abc import Sequence
@@ -22,7 +23,9 @@ class Job:
         is_remote(self.run_dir)  # Refuses a URL that the workers would, before anything is booked.
 
     def command(self, python: str) -> list[str]:
-        return [python, "-m", "cubit_jax", "train", *self.config, f"--run-dir={self.run_dir}"]
+        command = [python, "-m", "cubit_jax", "train", *self.config, f"--run-dir={self.run_dir}"]
+        plugins = os.environ.get("CUBIT_PLUGINS")  # A pod or a TPU VM does not inherit it.
+        return ["env", f"CUBIT_PLUGINS={plugins}", *command] if plugins else command
 
     @property
     def name(self) -> str:

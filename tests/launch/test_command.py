@@ -72,3 +72,10 @@ def test_a_real_job_survives_a_killed_worker_saves_on_sigterm_and_resumes(rig):
     assert (rig.folder / f"run/checkpoints/{saved}").is_dir()
     assert rig.start([*command, f"train.steps={saved + 5}", "--processes=1"], []).wait() == 0
     assert logged() == list(range(1, saved + 6))
+
+
+def test_plug_ins_reach_a_pod(monkeypatch, capsys):
+    monkeypatch.setenv("CUBIT_PLUGINS", "mine")
+    options = "--image i --volume claim:/data --run-dir /data/run --dry-run"
+    assert main(["launch", "kubernetes", "demo", "model.mixer=mine", *options.split()]) == 0
+    assert "CUBIT_PLUGINS=mine" in capsys.readouterr().out
