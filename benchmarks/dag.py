@@ -68,7 +68,7 @@ def main():
     args = parser.parse_args()
     if args.work:
         return work(args.work[0], Path(args.work[1]))
-    from cubit_jax.dag.graphs import random_graph, score, simulate
+    from dag_cases import random_graph, score, simulate
 
     print("| p | Method | Mean SHD | SHD of each graph | Precision | Recall | CPU seconds a fit |\n" + "|---" * 7 + "|")
     for p, graphs in zip(args.sizes, args.graphs, strict=False):

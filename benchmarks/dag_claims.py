@@ -11,13 +11,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from dag_cases import random_graph, random_state, score, simulate
 
 from cubit_jax.dag.depth import blocks_needed
 from cubit_jax.dag.executor import Executor, decode, encode, stack
-from cubit_jax.dag.graphs import random_graph, score, simulate
 from cubit_jax.dag.solver import fit, follow
 from cubit_jax.dag.table import edge_matrix, read_edges, read_table
-from cubit_jax.dag.update import Controls, State, random_state, update
+from cubit_jax.dag.update import Controls, State, update
 
 LITERAL = 20  # Larger cases run on the solver alone.
 

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from dag_cases import random_state
 from flax import nnx
 
 from cubit_jax.dag.executor import Executor, decode, encode
-from cubit_jax.dag.update import random_state, update
+from cubit_jax.dag.update import update
 from cubit_jax.model import Block, ModelConfig
 
 SLOTS, WIDTH, REPEATS, BATCH = 10, 64, 4, 32

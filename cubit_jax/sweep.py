@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,6 @@ from pydantic import Field, PositiveInt, ValidationError
 
 from cubit_jax.config import Config, effect_of, load_config
 from cubit_jax.errors import UserError
-from cubit_jax.launchers.supervisor import caught_signals
 from cubit_jax.presets import (
     Layer,
     as_overrides,
@@ -29,11 +27,11 @@ from cubit_jax.presets import (
     read_yaml,
 )
 from cubit_jax.schema import Section, in_words
+from cubit_jax.signals import STOPS, caught_signals
 from cubit_jax.train.files import is_run, resolve, saved_steps, write_whole
 from cubit_jax.train.run import Run, check_free_or_ours
 
 MOST_RUNS = 1000
-STOPS = (signal.SIGINT, signal.SIGTERM)
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]{0,39}$")]
 
 

@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ import pytest
 # No test may probe a cloud's metadata address.
 os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")  # The tests' time goes on compiling.
+if not (find_spec("jax_plugins") or find_spec("libtpu")):  # Commands refuse a CPU on a machine that has an idle GPU.
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import jax
 

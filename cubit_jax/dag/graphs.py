@@ -1,28 +1,6 @@
-"""Graphs as matrices, where entry (i, j) is the edge i -> j: simulating, pruning and scoring them."""
-
-from typing import NamedTuple
+"""Graphs as matrices, where entry (i, j) is the edge i -> j: ordering and pruning them."""
 
 import numpy as np
-
-
-class Score(NamedTuple):
-    shd: int  # Structural Hamming distance: missing, extra and reversed edges count one each.
-    precision: float
-    recall: float
-
-
-def random_graph(p: int, edges: int, rng: np.random.Generator) -> np.ndarray:
-    """A uniform choice of `edges` edges that respect a random order of the variables."""
-    graph = np.zeros((p, p), bool)
-    graph[np.triu_indices(p, 1)] = rng.permutation(p * (p - 1) // 2) < edges
-    order = rng.permutation(p)
-    return graph[np.ix_(order, order)]
-
-
-def simulate(graph: np.ndarray, rows: int, rng: np.random.Generator) -> np.ndarray:
-    """Samples of a linear model on an acyclic graph, with weights of ±0.5 to 1.5 and unit Gaussian noise."""
-    weights = graph * rng.uniform(0.5, 1.5, graph.shape) * rng.choice([-1, 1], graph.shape)
-    return rng.normal(size=(rows, len(graph))) @ np.linalg.inv(np.eye(len(graph)) - weights)
 
 
 def least_variance_order(covariance: np.ndarray) -> np.ndarray:
@@ -53,9 +31,3 @@ def prune(weights: np.ndarray) -> np.ndarray:
 def strongest_first(weights: np.ndarray) -> np.ndarray:
     """The edges as rows of (from, to)."""
     return np.argwhere(weights)[np.argsort(-np.abs(weights[weights != 0]), kind="stable")]
-
-
-def score(found: np.ndarray, truth: np.ndarray) -> Score:
-    found, truth = found != 0, truth != 0
-    wrong, right = found != truth, int(np.sum(found & truth))
-    return Score(int(np.triu(wrong | wrong.T).sum()), right / max(found.sum(), 1), right / max(truth.sum(), 1))

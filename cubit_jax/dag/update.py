@@ -10,7 +10,6 @@ Everything here computes in its inputs' type. For float64, call it inside `with 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -73,13 +72,3 @@ def descend(state: State, controls: Controls, here: Slopes) -> tuple[State, Slop
 
 def update(state: State, controls: Controls) -> State:
     return descend(state, controls, slopes(state.covariance, state.weights))[0]
-
-
-def random_state(p: int, rng: np.random.Generator) -> tuple[State, Controls]:
-    """An input for one update, as float64 NumPy arrays. Its W has cycles, and h is of order one at any p."""
-    samples = rng.normal(size=(2 * p, p))
-    mask = (rng.random((p, p)) < 0.8) * (1 - np.eye(p))
-    weights = mask * rng.normal(size=(p, p)) * 0.8 / p**0.5
-    alpha, rho, gamma, shrink = rng.uniform([0, 0.1, 0.02, 0], [2, 2, 0.2, 0.05])
-    state = State._make([samples.T @ samples / (2 * p), mask, weights, alpha])
-    return state, Controls(rho, gamma, shrink, np.float64(rng.integers(2)))

@@ -5,17 +5,18 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from subprocess import PIPE, Popen, TimeoutExpired
 from tempfile import TemporaryFile
 
 from cubit_jax.errors import BUG, FINAL, PASSING
 from cubit_jax.progress import say
+from cubit_jax.signals import STOPS, caught_signals
 
 FINISHED, INTERRUPTED, STOPPED = 0, 130, 143
 ORDERLY = {FINISHED, INTERRUPTED, STOPPED}
-SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1  # Each asks for a stop. Slurm sends the last as a warning.
+SIGNALS = *STOPS, signal.SIGUSR1  # Each asks for a stop. Slurm sends the last as a warning.
 LINGER = 10  # Seconds that a failed worker's peers get to exit: one of them may be about to name the cause.
 PAUSES = 0, 30, 60, 120, 240, 480, 600  # Seconds before each restart of a series of failures. The last repeats.
 HEALTHY = 3600  # A start that lasted this many seconds begins a new series.
@@ -72,23 +73,6 @@ def _sleep(seconds: float, signals: list[int]) -> None:
     deadline = time.monotonic() + seconds
     while not signals and time.monotonic() < deadline:
         time.sleep(0.05)
-
-
-@contextmanager
-def caught_signals(numbers: Sequence[int], then: Callable[[], None] = lambda: None) -> Iterator[list[int]]:
-    """A list that grows as these signals arrive. Each one also calls `then`."""
-    caught: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        caught.append(number)
-        then()
-
-    previous = {each: signal.signal(each, note) for each in numbers}
-    try:
-        yield caught
-    finally:
-        for each, handler in previous.items():
-            signal.signal(each, handler)
 
 
 def _attempt(commands: Callable[[], Commands], grace: float, relayed: bool, signals: list[int]) -> list[int]:

@@ -9,6 +9,8 @@ from etils import epath
 from cubit_jax.errors import PassingError, UserError, explain
 from cubit_jax.train import cluster, stops
 from cubit_jax.train.lease import Lease
+from cubit_jax.train.stopping import Signals
+from cubit_jax.train.watchdog import Watchdog
 
 
 class Guards:
@@ -16,9 +18,9 @@ class Guards:
 
     def __init__(self, folder: epath.Path, stall_timeout: float, may_exit: bool) -> None:
         self._folder, self._may_exit = folder, may_exit or jax.process_count() > 1
-        self._watchdog, self._lease = cluster.Watchdog(stall_timeout, self._stalled), Lease(folder, self._lost)
+        self._watchdog, self._lease = Watchdog(stall_timeout, self._stalled), Lease(folder, self._lost)
         self._tripped: Exception | None = None
-        self.signals = cluster.Signals()
+        self.signals = Signals()
 
     def __enter__(self) -> "Guards":
         with ExitStack() as stack:

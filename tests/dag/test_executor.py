@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.dag_cases import random_graph, random_state, simulate
 from cubit_jax.dag.depth import blocks_needed
 from cubit_jax.dag.executor import SCRATCH, Bilinear, Executor, LinearAttention, Relu, channels, decode, encode, stack
-from cubit_jax.dag.graphs import random_graph, simulate
 from cubit_jax.dag.solver import follow
-from cubit_jax.dag.update import Controls, State, acyclicity, random_state, update
+from cubit_jax.dag.update import Controls, State, acyclicity, update
 
 
 @pytest.fixture(autouse=True)

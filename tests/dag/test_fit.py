@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.dag_cases import random_graph, score, simulate
 from cubit_jax.cli import main
 from cubit_jax.dag import solver
 from cubit_jax.dag.finish import lasso
-from cubit_jax.dag.graphs import prune, random_graph, score, simulate
+from cubit_jax.dag.graphs import prune
 from cubit_jax.dag.table import edge_matrix, read_edges, read_table
 
 NAMES = ["rain", "sprinkler", "wet", "slip"]

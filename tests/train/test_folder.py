@@ -17,12 +17,13 @@ from cubit_jax.cli import main
 from cubit_jax.config import load_config
 from cubit_jax.errors import DamageError, PassingError, UserError
 from cubit_jax.evaluate.runs import read_record
-from cubit_jax.train import checkpoint, cluster, weights
+from cubit_jax.train import checkpoint, weights
 from cubit_jax.train.feed import Feed
 from cubit_jax.train.files import saved_steps
 from cubit_jax.train.job import train
 from cubit_jax.train.run import Run
 from cubit_jax.train.status import status
+from cubit_jax.train.watchdog import Watchdog
 from tests.train.conftest import SHORT
 
 
@@ -208,9 +209,9 @@ def test_a_signal_cuts_short_a_wait_for_data(tiny, tmp_path, monkeypatch):
 
 
 def test_long_work_shows_that_it_is_alive(monkeypatch, capsys):
-    monkeypatch.setattr(cluster.Watchdog, "FIRST_WORD", 0.01)
+    monkeypatch.setattr(Watchdog, "FIRST_WORD", 0.01)
     stalled = threading.Event()
-    with cluster.Watchdog(0.4, lambda _: stalled.set()) as watchdog:
+    with Watchdog(0.4, lambda _: stalled.set()) as watchdog:
         watchdog.beat("compiling")
         assert stalled.wait(60)
     assert "Still compiling" in capsys.readouterr().err
