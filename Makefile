@@ -9,8 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-slow lint install
 
 demo: install
-	$(BIN)/cubit train demo --run-dir runs/demo
-	$(BIN)/cubit eval runs/demo --lengths 64,256,1024
+	JAX_PLATFORMS=cpu $(BIN)/cubit train demo --run-dir runs/demo
+	JAX_PLATFORMS=cpu $(BIN)/cubit eval runs/demo --lengths 64,256,1024
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -23,6 +23,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 install: $(VENV)/installed
 

@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 
-from cubit_jax.data.config import DataConfig, Source
+from cubit_jax.config.data import DataConfig, Source
 from cubit_jax.data.corpus import open_corpus
 from cubit_jax.data.prepare import prepare
 from cubit_jax.data.sources import bundles, documents, source_files, split_files, zstd

@@ -11,7 +11,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from cubit_jax.config import load_config
+from cubit_jax.config.schema import load_config
 from cubit_jax.model import LanguageModel
 from cubit_jax.model.decoding import Decoder
 from cubit_jax.ops.devices import compute_dtype

@@ -12,9 +12,9 @@ from hlo_cost import Cost, costs
 from standin import h100_devices
 from timing import header, row
 
-from cubit_jax.config import load_config
+from cubit_jax.config.schema import load_config
+from cubit_jax.parallel.mesh import make_mesh
 from cubit_jax.train.memory import used_by
-from cubit_jax.train.mesh import make_mesh
 from cubit_jax.train.plan import plan
 from cubit_jax.train.step import Trainer
 

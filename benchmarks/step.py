@@ -25,8 +25,8 @@ GPT2 = 50257
 
 def stepper(layers: int, width: int, heads: int, batch: int, length: int, vocab: int = GPT2, **more: Any) -> Any:
     """A function that takes one step on one device, and the model."""
-    from cubit_jax.config import validate
-    from cubit_jax.train.mesh import make_mesh, row_sharding
+    from cubit_jax.config.schema import validate
+    from cubit_jax.parallel.mesh import make_mesh, row_sharding
     from cubit_jax.train.step import Trainer
 
     document = more.pop("document", None)
@@ -75,7 +75,7 @@ def preset(_: argparse.Namespace) -> None:
 def checkpoint(_: argparse.Namespace) -> None:
     from etils import epath
 
-    from cubit_jax.train.checkpoint import Saver, read
+    from cubit_jax.run.checkpoint import Saver, read
     from cubit_jax.train.start import parts
 
     header("A 125M checkpoint with its optimizer, seconds", ["step", "training held up", "restore"])

@@ -50,9 +50,9 @@ def ours(args):
     import jax
 
     import cubit_jax
+    from cubit_jax.convert.importing import import_model
     from cubit_jax.evaluate.harness import CubitLM
     from cubit_jax.evaluate.perplexity import perplexities, read_stream
-    from cubit_jax.train.importing import import_model
 
     run = import_model(args.model, str(args.work / "run"))
     trained = cubit_jax.load(run.folder)

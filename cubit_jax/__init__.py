@@ -5,21 +5,21 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cubit_jax.config import Config
-    from cubit_jax.train.weights import Trained
+    from cubit_jax.config.schema import Config
+    from cubit_jax.run.weights import Trained
 
 __version__ = "0.1.0"
 
 
 def load(path: str | PathLike[str], step: int | None = None) -> "Trained":
     """The model, tokenizer and config of a run folder or an export."""
-    from cubit_jax.train import weights  # Here, so that importing the package does not import JAX.
+    from cubit_jax.run import weights  # Here, so that importing the package does not import JAX.
 
     return weights.load(path, step)
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> "Config":
     """Presets or YAML files joined by `+`, and then `key=value` overrides, as on the command line."""
-    from cubit_jax import config  # Here, so that the model can be imported without pydantic.
+    from cubit_jax.config import schema  # Here, so that the model can be imported without pydantic.
 
-    return config.load_config(name, overrides)
+    return schema.load_config(name, overrides)

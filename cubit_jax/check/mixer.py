@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from cubit_jax.check.parts import Result
-from cubit_jax.config import Config, load_config
-from cubit_jax.errors import UserError
+from cubit_jax.config.schema import Config, load_config
 from cubit_jax.model import LanguageModel
 from cubit_jax.model.decoding import decoding_error
-from cubit_jax.train.mesh import make_mesh, row_sharding
+from cubit_jax.parallel.mesh import make_mesh, row_sharding
 from cubit_jax.train.step import Trainer
+from cubit_jax.util.errors import UserError
 
 _SMALL = (
     "model.layers=2 model.width=64 model.heads=4 model.vocab_size=64 data.seq_len=96 data.batch_size=4 "

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from cubit_jax.check.parts import Part, Result, plan
 from cubit_jax.check.processes import run_parts
 from cubit_jax.check.report import Report
-from cubit_jax.errors import UserError
 from cubit_jax.ops import verdict
 from cubit_jax.ops.backends import Case
+from cubit_jax.util.errors import UserError
 
 Row = tuple[Part, Result]
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from cubit_jax.check.parts import Result
 from cubit_jax.check.timing import seconds
-from cubit_jax.config import Config, load_config
-from cubit_jax.train.mesh import make_mesh, row_sharding
+from cubit_jax.config.schema import Config, load_config
+from cubit_jax.parallel.mesh import make_mesh, row_sharding
 from cubit_jax.train.peak import peak_flops
 from cubit_jax.train.step import Trainer
 

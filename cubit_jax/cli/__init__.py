@@ -8,7 +8,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from cubit_jax import __version__
-from cubit_jax.errors import BUG, explain
+from cubit_jax.util.errors import BUG, explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cubit_jax.cli._options import positive
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 
 def register(commands: Any) -> None:
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from cubit_jax.check.parts import for_mixer
     from cubit_jax.check.report import Report
     from cubit_jax.check.run import check
-    from cubit_jax.plugins import check_may_exist
+    from cubit_jax.config.plugins import check_may_exist
 
     parts = None
     if args.mixer:

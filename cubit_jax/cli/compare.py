@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from cubit_jax.cli._options import file_of
-from cubit_jax.progress import say
+from cubit_jax.util.progress import say
 
 
 def register(commands: Any) -> None:
@@ -18,8 +18,8 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from cubit_jax.evaluate import pages, report
-    from cubit_jax.evaluate.compare import compare
+    from cubit_jax.compare import pages, report
+    from cubit_jax.compare.groups import compare
 
     comparison, kind = compare(args.runs, args.baseline), args.out.suffix.lower()
     for note in comparison.notes:

@@ -32,7 +32,8 @@ def register(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from cubit_jax.evaluate.perplexity import keep_perplexities, perplexities, read_stream
-    from cubit_jax.train import cluster, weights
+    from cubit_jax.parallel import cluster
+    from cubit_jax.run import weights
 
     with cluster.job():
         trained = weights.load(args.model, args.step)
@@ -48,6 +49,6 @@ def run(args: argparse.Namespace) -> None:
         rows = [{"corpus": name, "length": x.length, **own} for x in results for name, own in x.by_corpus.items()]
         show(rows, {"corpus": "", **{key: COLUMNS[key] for key in ("length", "loss", "perplexity", "tokens")}}, False)
     if args.plot:
-        from cubit_jax.evaluate.plots import plot_perplexities
+        from cubit_jax.compare.plots import plot_perplexities
 
         plot_perplexities(results, trained.config.data.seq_len, args.plot)

@@ -14,7 +14,7 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from cubit_jax.train.weights import export
+    from cubit_jax.run.weights import export
 
     trained = export(args.model, args.out, args.step)
     print(f"Exported {trained.model.parameter_count():,} parameters at step {trained.step} to {args.out}")

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from cubit_jax.cli._options import add_model, positive
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 
 def register(commands: Any) -> None:
@@ -24,7 +24,8 @@ def register(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     from cubit_jax.evaluate.generation import generate
     from cubit_jax.model.sampling import Sampling
-    from cubit_jax.train import cluster, weights
+    from cubit_jax.parallel import cluster
+    from cubit_jax.run import weights
 
     prompts = args.prompt or [""]
     if not 0 <= args.seed < 2**32:

@@ -12,7 +12,7 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from cubit_jax.train.importing import import_model
+    from cubit_jax.convert.importing import import_model
 
     made = import_model(args.model, args.run_dir)
     print(f"Imported {made.facts['parameters']:,} parameters into {args.run_dir}")

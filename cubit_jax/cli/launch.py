@@ -8,7 +8,7 @@ from pathlib import Path
 from cubit_jax.cli._options import add_config, positive
 from cubit_jax.launchers import kubernetes, local, slurm, tpu
 from cubit_jax.launchers.job import Job, portable_config
-from cubit_jax.progress import say
+from cubit_jax.util.progress import say
 
 
 def whole(text: str) -> int:

@@ -18,7 +18,7 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from cubit_jax.config import load_config
+    from cubit_jax.config.schema import load_config
     from cubit_jax.train.plan import plan
     from cubit_jax.train.strategy import Strategy
 

@@ -25,7 +25,7 @@ def register(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Tokenizes a corpus into a token store. The same command again resumes, or checks a finished store."""
-    from cubit_jax.data.config import Reading, named_source
+    from cubit_jax.config.data import Reading, named_source
     from cubit_jax.data.prepare import prepare
     from cubit_jax.data.tokenizer import load_tokenizer
 

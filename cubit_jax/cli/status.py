@@ -38,9 +38,9 @@ def _cells(status: Any) -> list[str]:
 def run(args: argparse.Namespace) -> None:
     from concurrent.futures import ThreadPoolExecutor
 
-    from cubit_jax.paths import is_remote
-    from cubit_jax.train.files import find_runs
-    from cubit_jax.train.status import status
+    from cubit_jax.run.files import find_runs
+    from cubit_jax.run.status import status
+    from cubit_jax.util.paths import is_remote
 
     with ThreadPoolExecutor(32 if any(map(is_remote, args.runs)) else 1) as pool:
         statuses = list(pool.map(status, find_runs(args.runs)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from cubit_jax.cli import launch
 from cubit_jax.cli._options import table
-from cubit_jax.progress import say
+from cubit_jax.util.progress import say
 
 
 def register(commands: Any) -> None:
@@ -30,7 +30,7 @@ def _check_launcher(name: str, *options: str) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cubit_jax import sweep
+    from cubit_jax.launchers import sweep
 
     if args.launch is not None:
         _check_launcher(*args.launch or [""])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cubit_jax.cli._options import add_model, positive, show
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 COLUMNS = {"task": "", "metric": "", "value": ".4f", "standard_error": ".4f", "items": ","}
 
@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> None:
     if args.samples and args.samples.exists():
         raise UserError(f"{args.samples} exists: remove it, or give --samples another name")
     from cubit_jax.evaluate import harness, tasks
-    from cubit_jax.train import cluster, weights
+    from cubit_jax.parallel import cluster
+    from cubit_jax.run import weights
 
     with cluster.job():
         model = harness.CubitLM(weights.load(args.model, args.step), args.max_length)

@@ -16,9 +16,9 @@ def register(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from pathlib import Path
 
-    from cubit_jax.config import load_config
-    from cubit_jax.presets import check_has_corpus, read_layers
-    from cubit_jax.train import cluster
+    from cubit_jax.config.presets import check_has_corpus, read_layers
+    from cubit_jax.config.schema import load_config
+    from cubit_jax.parallel import cluster
     from cubit_jax.train.job import train
 
     config = load_config(args.config, args.overrides)

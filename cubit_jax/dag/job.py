@@ -7,8 +7,8 @@ import numpy as np
 
 from cubit_jax.dag.solver import fit
 from cubit_jax.dag.table import edge_matrix, read_edges, read_table, write_edges
-from cubit_jax.errors import UserError
-from cubit_jax.progress import progress, say
+from cubit_jax.util.errors import UserError
+from cubit_jax.util.progress import progress, say
 
 MAX_COLUMNS = {"solver": 500, "transformer": 64}
 MAX_SPREAD = 300  # Of standard deviations. Past it, gradient steps stall on the narrow columns.

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cubit_jax.cells import as_text
 from cubit_jax.dag import labels
 from cubit_jax.dag.graphs import strongest_first
-from cubit_jax.errors import UserError
-from cubit_jax.progress import say
+from cubit_jax.util.cells import as_text
+from cubit_jax.util.errors import UserError
+from cubit_jax.util.progress import say
 
 MIN_ROWS = 10
 _MOST_LABELS = 4  # Columns beyond the limit that are read, since they may prove to be labels.

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from cubit_jax.config.data import DataConfig, Reading, Source
 from cubit_jax.data import split
 from cubit_jax.data.batches import Batch, store_batches
-from cubit_jax.data.config import DataConfig, Reading, Source
 from cubit_jax.data.files import File, find
 from cubit_jax.data.prepare import WORK, identity, locked, prepare
 from cubit_jax.data.sources import Skips, bundles, documents, nothing_in, source_files, split_files
 from cubit_jax.data.store import Store, are_token_files, open_store, open_token_files, read_manifest
 from cubit_jax.data.stream import Streamed, stream_batches
 from cubit_jax.data.tokenizer import Tokenizer, digest, load_tokenizer
-from cubit_jax.errors import UserError
-from cubit_jax.paths import cache_folder
-from cubit_jax.progress import say
+from cubit_jax.util.errors import UserError
+from cubit_jax.util.paths import cache_folder
+from cubit_jax.util.progress import say
 
 PREPARE_UNASKED = 10**9  # Bytes. A larger source is not prepared while other hosts wait, nor fetched into the cache.
 HUB_FINGERPRINTS = {"openai-community/gpt2": "f74a5db6cc853b5eb8dbdf6c"}  # Of the tokenizers that presets name.

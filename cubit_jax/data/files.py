@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import fsspec
 
 from cubit_jax.data.network import describe, passes, patiently
-from cubit_jax.errors import PassingError, UserError
+from cubit_jax.util.errors import PassingError, UserError
 
 PIECE_BYTES = 2**22
 RUN_FILES = {"run.json": {"version", "corpus", "tokenizer", "parameters"}, "lease.json": {"id", "machine", "pid"}}

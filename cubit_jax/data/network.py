@@ -7,8 +7,8 @@ from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 from cubit_jax.data.workers import pause
-from cubit_jax.errors import PassingError
-from cubit_jax.progress import say
+from cubit_jax.util.errors import PassingError
+from cubit_jax.util.progress import say
 
 PATIENCE = 600  # Seconds of asking again.
 FIRST_CONTACT = 7  # The same for a server that has never answered, since its name may be misspelt.

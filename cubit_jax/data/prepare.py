@@ -15,16 +15,16 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from cubit_jax.config.data import Source
 from cubit_jax.data import split
-from cubit_jax.data.config import Source
 from cubit_jax.data.files import File, Piece
 from cubit_jax.data.sources import Document, Skips, bundles, documents, nothing_in, source_files, split_files
 from cubit_jax.data.store import BLOCK, VERSION, are_token_files, open_store, read_manifest, sha
 from cubit_jax.data.tokenizer import Tokenizer, digest
 from cubit_jax.data.workers import ahead
-from cubit_jax.errors import UserError
-from cubit_jax.paths import atomic
-from cubit_jax.progress import progress, say
+from cubit_jax.util.errors import UserError
+from cubit_jax.util.paths import atomic
+from cubit_jax.util.progress import progress, say
 
 JOB_BYTES = 2**25  # The least source that a host takes at a time, and the most tokens in a shard of it.
 BUNDLE_BYTES = 2**20

@@ -12,12 +12,12 @@ from functools import lru_cache
 from itertools import accumulate, count
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+from cubit_jax.config.data import Source
 from cubit_jax.data import tfds
-from cubit_jax.data.config import Source
 from cubit_jax.data.files import PIECE_BYTES, File, Piece, list_files
 from cubit_jax.data.workers import at_once
-from cubit_jax.errors import DamageError, PassingError, UserError
-from cubit_jax.progress import say
+from cubit_jax.util.errors import DamageError, PassingError, UserError
+from cubit_jax.util.progress import say
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -18,7 +18,7 @@ import numpy as np
 from cubit_jax.data import split
 from cubit_jax.data.files import File, find
 from cubit_jax.data.tokenizer import Tokenizer, digest, parse_tokenizer
-from cubit_jax.errors import DamageError, UserError
+from cubit_jax.util.errors import DamageError, UserError
 
 VERSION = 1
 BLOCK = 4096  # Tokens under one checksum.

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from cubit_jax.config.data import Source
 from cubit_jax.data import split
 from cubit_jax.data.batches import Batch, permutation, seed_of
-from cubit_jax.data.config import Source
 from cubit_jax.data.files import Piece
 from cubit_jax.data.sources import Document, Skips, bundles, documents, nothing_in
 from cubit_jax.data.tokenizer import Tokenizer, digest
 from cubit_jax.data.workers import ahead, at_once
-from cubit_jax.errors import UserError
-from cubit_jax.progress import say
+from cubit_jax.util.errors import UserError
+from cubit_jax.util.progress import say
 
 SAMPLE_BYTES = 10**8  # Text read on opening, to find validation documents.
 SAMPLERS = 16

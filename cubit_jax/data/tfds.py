@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from cubit_jax.data.files import PIECE_BYTES, File, Piece, list_files
-from cubit_jax.errors import PassingError, UserError
+from cubit_jax.util.errors import PassingError, UserError
 
 SHARD = re.compile(r"-(?P<split>\w+)\.(?P<format>array_record|tfrecord|riegeli|parquet)-\d+-of-\d+$")
 REMEDY = "Build it with `tfds build {} --file_format=array_record`, and set TFDS_DATA_DIR if it lies elsewhere."

@@ -15,7 +15,7 @@ import tokenizers
 from etils import epath
 
 from cubit_jax.data.network import describe, passes
-from cubit_jax.errors import PassingError, UserError
+from cubit_jax.util.errors import PassingError, UserError
 
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
 PROBE = "Cubit's 12345 ﬁne CAFÉS, cafe\u0301s\n\n\t  and 核 🙂."

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from cubit_jax.errors import PassingError
+from cubit_jax.util.errors import PassingError
 
 GRACE = 3.0  # Seconds that work under way gets to finish, once it is no longer wanted.
 T = TypeVar("T")

@@ -1,1 +1,1 @@
-"""Perplexity by length, zero-shot tasks and comparison of runs."""
+"""Perplexity by length, zero-shot tasks and generation."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from cubit_jax.errors import UserError
 from cubit_jax.evaluate.perplexity import LONGEST
 from cubit_jax.model.decoding import Decoder
 from cubit_jax.model.sampling import Sampling, sample
-from cubit_jax.train.weights import Trained
+from cubit_jax.run.weights import Trained
+from cubit_jax.util.errors import UserError
 
 
 def generate(

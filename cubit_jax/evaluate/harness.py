@@ -10,8 +10,8 @@ from cubit_jax.evaluate.generation import continue_tokens
 from cubit_jax.evaluate.likelihood import log_likelihoods
 from cubit_jax.model.sampling import Sampling
 from cubit_jax.ops.partition import on_cpu
-from cubit_jax.progress import progress
-from cubit_jax.train.weights import Trained
+from cubit_jax.run.weights import Trained
+from cubit_jax.util.progress import progress
 
 
 class CubitLM(TemplateLM):

@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 from cubit_jax.model.decoding import check_uses_its_context
 from cubit_jax.model.prefixes import Trees, score_trees
 from cubit_jax.ops.partition import on_cpu
-from cubit_jax.progress import progress
-from cubit_jax.train.mesh import row_sharding, row_shards
-from cubit_jax.train.weights import Trained
+from cubit_jax.parallel.mesh import row_sharding, row_shards
+from cubit_jax.run.weights import Trained
+from cubit_jax.util.progress import progress
 
 SHORTEST = 64
 

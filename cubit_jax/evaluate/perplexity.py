@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cubit_jax.data.corpus import read_tokens
-from cubit_jax.errors import UserError
-from cubit_jax.evaluate.results import keep
-from cubit_jax.progress import progress
-from cubit_jax.train.cluster import is_leader
-from cubit_jax.train.files import is_run, resolve
-from cubit_jax.train.run import Run
-from cubit_jax.train.scoring import score
-from cubit_jax.train.weights import Trained
+from cubit_jax.parallel.cluster import is_leader
+from cubit_jax.parallel.scoring import score
+from cubit_jax.run.files import is_run, resolve
+from cubit_jax.run.folder import Run
+from cubit_jax.run.results import keep
+from cubit_jax.run.weights import Trained
+from cubit_jax.util.errors import UserError
+from cubit_jax.util.progress import progress
 
 LONGEST = 1 << 20
 BLOCKS = 32  # Neighbouring losses are correlated, so the standard error is taken over this many runs of targets.

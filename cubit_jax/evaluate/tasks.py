@@ -15,9 +15,9 @@ from lm_eval import simple_evaluate
 from lm_eval.tasks import TaskManager
 
 from cubit_jax.data.tokenizer import digest
-from cubit_jax.errors import UserError
 from cubit_jax.evaluate.harness import CubitLM
-from cubit_jax.evaluate.results import keep
+from cubit_jax.run.results import keep
+from cubit_jax.util.errors import UserError
 
 DEFAULT = ("arc_easy", "arc_challenge", "hellaswag", "piqa")
 

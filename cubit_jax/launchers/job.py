@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cubit_jax.errors import BUG, MISTAKE
-from cubit_jax.paths import is_remote, shipped
+from cubit_jax.util.errors import BUG, MISTAKE
+from cubit_jax.util.paths import is_remote, shipped
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Job:
 
 def portable_config(config: str, overrides: Sequence[str]) -> list[str]:
     """Checks a config, and spells out its YAML files: they may be absent, or edited, when a worker starts."""
-    from cubit_jax.config import load_config
-    from cubit_jax.presets import as_overrides, check_has_corpus, dotted, read_config, read_layers
+    from cubit_jax.config.presets import as_overrides, check_has_corpus, dotted, read_config, read_layers
+    from cubit_jax.config.schema import load_config
 
     load_config(config, overrides)
     check_has_corpus(read_layers(config), overrides)

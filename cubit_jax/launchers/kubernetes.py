@@ -5,10 +5,10 @@ import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 
-from cubit_jax.errors import FINAL, UserError
 from cubit_jax.launchers.job import Job, device_variable, fill
 from cubit_jax.launchers.supervisor import STOPPED
-from cubit_jax.paths import is_remote
+from cubit_jax.util.errors import FINAL, UserError
+from cubit_jax.util.paths import is_remote
 
 GPU_NODES = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}  # Their usual taint.
 

@@ -3,10 +3,10 @@
 import socket
 import sys
 
-from cubit_jax.errors import UserError
 from cubit_jax.launchers.gpus import count_gpus
 from cubit_jax.launchers.job import Job
 from cubit_jax.launchers.supervisor import supervise
+from cubit_jax.util.errors import UserError
 
 
 def commands(job: Job, processes: int | None) -> list[list[str]]:

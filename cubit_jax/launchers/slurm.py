@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cubit_jax.errors import UserError
 from cubit_jax.launchers.job import Job, device_variable, fill
 from cubit_jax.launchers.supervisor import STOPPED, supervise
-from cubit_jax.paths import is_remote
-from cubit_jax.progress import say
+from cubit_jax.util.errors import UserError
+from cubit_jax.util.paths import is_remote
+from cubit_jax.util.progress import say
 
 
 @dataclass(frozen=True)

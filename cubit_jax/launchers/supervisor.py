@@ -10,9 +10,9 @@ from contextlib import ExitStack, suppress
 from subprocess import PIPE, Popen, TimeoutExpired
 from tempfile import TemporaryFile
 
-from cubit_jax.errors import BUG, FINAL, PASSING
-from cubit_jax.progress import say
-from cubit_jax.signals import STOPS, caught_signals
+from cubit_jax.util.errors import BUG, FINAL, PASSING
+from cubit_jax.util.progress import say
+from cubit_jax.util.signals import STOPS, caught_signals
 
 FINISHED, INTERRUPTED, STOPPED = 0, 130, 143
 ORDERLY = {FINISHED, INTERRUPTED, STOPPED}

@@ -7,11 +7,11 @@ import subprocess
 from dataclasses import dataclass
 from itertools import count
 
-from cubit_jax.errors import PassingError, UserError
 from cubit_jax.launchers.job import Job, fill
 from cubit_jax.launchers.supervisor import supervise
-from cubit_jax.paths import is_remote
-from cubit_jax.progress import say
+from cubit_jax.util.errors import PassingError, UserError
+from cubit_jax.util.paths import is_remote
+from cubit_jax.util.progress import say
 
 LOST = {"NOT_FOUND", "PREEMPTED", "TERMINATED", "STOPPED"}
 LOOKUP_TIMEOUT = 120

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from cubit_jax.config.model import ModelConfig
 from cubit_jax.model.context import Context, Recurrence, where_rows
-from cubit_jax.model_config import ModelConfig
 from cubit_jax.ops.common import dot, wide
 from cubit_jax.ops.keys import kernel_keys
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from cubit_jax import ops
-from cubit_jax.model_config import ModelConfig
+from cubit_jax.config.model import ModelConfig
 from cubit_jax.ops.api import document_starts
 from cubit_jax.ops.common import IN_PLACE_OF_PRODUCT, Kind
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cubit_jax.errors import UserError
+from cubit_jax.config.plugins import BUILT_IN
 from cubit_jax.model.caching import Cache, Prefill, Step
 from cubit_jax.model.language_model import Block, LanguageModel
 from cubit_jax.model.roles import Role
-from cubit_jax.plugins import BUILT_IN
+from cubit_jax.util.errors import UserError
 
 _TRIAL_PROMPT, _TRIAL_STEPS, _TRIAL_TOLERANCE = 24, 8, 1e-3
 _TRIED: WeakSet[LanguageModel] = WeakSet()

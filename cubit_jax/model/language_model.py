@@ -15,11 +15,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from cubit_jax import ops
+from cubit_jax.config.model import InStack, ModelConfig
 from cubit_jax.model.context import Call, Context, Listing
 from cubit_jax.model.layers import INITIAL_SCALE, Mlp, norm
 from cubit_jax.model.mixers import Tokens, find_mixer
 from cubit_jax.model.roles import Role, role_of
-from cubit_jax.model_config import InStack, ModelConfig
 from cubit_jax.ops.common import IN_PLACE_OF_PRODUCT, dot
 
 Ids = Int[Array, "batch time"]

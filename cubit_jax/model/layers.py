@@ -5,8 +5,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from cubit_jax.config.model import ModelConfig
 from cubit_jax.model.roles import Role
-from cubit_jax.model_config import ModelConfig
 from cubit_jax.ops.projection import project
 
 INITIAL_SCALE = 0.02

@@ -11,11 +11,11 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
+from cubit_jax.config.model import ModelConfig
+from cubit_jax.config.plugins import REGISTERED, import_plugins, unknown_mixer
 from cubit_jax.model.context import Context
 from cubit_jax.model.layers import linear
 from cubit_jax.model.roles import Role
-from cubit_jax.model_config import ModelConfig
-from cubit_jax.plugins import REGISTERED, import_plugins, unknown_mixer
 
 Tokens = Float[Array, "batch time width"]
 Mixer = TypeVar("Mixer", bound=type[nnx.Module])

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
+from cubit_jax.config.model import ModelConfig
 from cubit_jax.model.context import Context, Recurrence
 from cubit_jax.model.language_model import Block, LanguageModel
-from cubit_jax.model_config import ModelConfig
 from cubit_jax.ops.partition import on_cpu
 
 

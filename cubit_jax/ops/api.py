@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
-from cubit_jax.model_config import Implementation
+from cubit_jax.config.model import Implementation
 from cubit_jax.ops import backends
 from cubit_jax.ops.choice import choose
 from cubit_jax.ops.common import IN_PLACE_OF_PRODUCT, Kind, Operands, wide

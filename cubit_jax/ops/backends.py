@@ -68,7 +68,7 @@ def mix(name: str, kind: Kind, x: Operands) -> Array:
         kernel = import_module(f"cubit_jax.ops.flash.{_FLASH_KERNELS[target(mesh_of(x.v)).platform]}").KERNEL
         function = partial(flash.mix, kernel)
     elif name == "mosaic_gpu":
-        function = import_module("cubit_jax.ops.mosaic_gpu").mix
+        function = import_module("cubit_jax.ops.mosaic.mixing").mix
     else:
         function = dense.mix if name == "dense" else xla.mix
     return per_shard(partial(function, kind), x, inner=2, kernel=name not in ("dense", "xla"))

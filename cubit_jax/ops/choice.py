@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh
 
-from cubit_jax.model_config import Implementation
+from cubit_jax.config.model import Implementation
 from cubit_jax.ops import trial, verdict
 from cubit_jax.ops.backends import Case, unmet_need
 from cubit_jax.ops.devices import Target, target

@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from cubit_jax.ops import private
 from cubit_jax.ops.backends import Case
-from cubit_jax.paths import atomic, cache_folder
+from cubit_jax.util.paths import atomic, cache_folder
 
 Outcome = Literal["pass", "wrong", "unproven"]  # The last: a part crashed, ran out of time or was left out.
 _VERSION = 1

@@ -1,1 +1,5 @@
-"""The step, the optimizer, the mesh, checkpoints, metrics and the loop."""
+"""The training step, the optimizer, the loop and the plan."""
+
+from cubit_jax.train.job import train
+
+__all__ = ["train"]

@@ -9,10 +9,10 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from cubit_jax.config import Config
+from cubit_jax.config.schema import Config
 from cubit_jax.data.corpus import Corpus
-from cubit_jax.train.cluster import gather
-from cubit_jax.train.mesh import AXES, local_rows, row_sharding
+from cubit_jax.parallel.cluster import gather
+from cubit_jax.parallel.mesh import AXES, local_rows, row_sharding
 
 
 class Fed(NamedTuple):

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 from etils import epath
 
-from cubit_jax.errors import PassingError, UserError, explain
-from cubit_jax.train import cluster, stops
-from cubit_jax.train.lease import Lease
+from cubit_jax.parallel import cluster
+from cubit_jax.run import stops
+from cubit_jax.run.lease import Lease
 from cubit_jax.train.stopping import Signals
 from cubit_jax.train.watchdog import Watchdog
+from cubit_jax.util.errors import PassingError, UserError, explain
 
 
 class Guards:

@@ -7,24 +7,25 @@ from os import PathLike
 import jax
 import optax
 
-from cubit_jax.config import Config
+from cubit_jax.config.schema import Config
 from cubit_jax.data.corpus import Corpus, open_corpus
-from cubit_jax.errors import MISTAKE, explain
 from cubit_jax.model.mixers import find_mixer
-from cubit_jax.train import cluster, stops
-from cubit_jax.train.checkpoint import Saver
-from cubit_jax.train.divergence import diverged, divergence
+from cubit_jax.parallel import cluster
+from cubit_jax.parallel.mesh import make_mesh
+from cubit_jax.run import stops
+from cubit_jax.run.checkpoint import Saver
+from cubit_jax.run.divergence import diverged, divergence
+from cubit_jax.run.files import read_object, resolve
+from cubit_jax.run.folder import Run, check_free_or_ours
+from cubit_jax.run.metrics import log_ends
 from cubit_jax.train.feed import Feed
-from cubit_jax.train.files import read_object, resolve
 from cubit_jax.train.guards import Guards
 from cubit_jax.train.loop import OnStep, Outcome, take_steps
-from cubit_jax.train.mesh import make_mesh
-from cubit_jax.train.metrics import log_ends
 from cubit_jax.train.optimizer import Custom
 from cubit_jax.train.report import Report
-from cubit_jax.train.run import Run, check_free_or_ours
 from cubit_jax.train.start import Start, start
 from cubit_jax.train.step import Trainer
+from cubit_jax.util.errors import MISTAKE, explain
 
 
 def train(

@@ -12,16 +12,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from cubit_jax.errors import PassingError
-from cubit_jax.train import cluster
-from cubit_jax.train.checkpoint import Saver
-from cubit_jax.train.divergence import diverged, not_finite
+from cubit_jax.parallel import cluster
+from cubit_jax.parallel.scoring import validation_loss
+from cubit_jax.run.checkpoint import Saver
+from cubit_jax.run.divergence import diverged, not_finite
 from cubit_jax.train.feed import Feed
 from cubit_jax.train.guards import Guards
 from cubit_jax.train.report import Report
-from cubit_jax.train.scoring import validation_loss
 from cubit_jax.train.start import Start, parts
 from cubit_jax.train.step import State, Trainer
+from cubit_jax.util.errors import PassingError
 
 _NO_DATA = 255  # A request to stop. The others are the numbers of signals.
 

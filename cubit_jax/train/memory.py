@@ -14,8 +14,8 @@ from cubit_jax.model import LanguageModel, ModelConfig
 from cubit_jax.ops.devices import Target, target
 from cubit_jax.ops.flash import solve as flash_solve
 from cubit_jax.ops.loss import CHUNK
-from cubit_jax.train.cluster import gather
-from cubit_jax.train.mesh import AnyMesh
+from cubit_jax.parallel.cluster import gather
+from cubit_jax.parallel.mesh import AnyMesh
 
 _UNKNOWN = 16e9  # For a device that has no datasheet here, and does not say.
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from cubit_jax.config import OptimizerConfig
+from cubit_jax.config.schema import OptimizerConfig
 from cubit_jax.model.language_model import Params
 
 

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from cubit_jax.config import Config
+from cubit_jax.config.presets import nearest
+from cubit_jax.config.schema import Config
 from cubit_jax.data.corpus import corpus_tokenizer
-from cubit_jax.errors import UserError
 from cubit_jax.ops.devices import DATASHEETS
-from cubit_jax.presets import nearest
+from cubit_jax.parallel.mesh import imagined_mesh
 from cubit_jax.train.memory import available
-from cubit_jax.train.mesh import imagined_mesh
 from cubit_jax.train.step import Trainer
 from cubit_jax.train.strategy import footprint
+from cubit_jax.util.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import jax
 from jax import Array
 
 from cubit_jax.ops import choice
-from cubit_jax.progress import progress
-from cubit_jax.train.cluster import is_leader, say
-from cubit_jax.train.metrics import Metrics
+from cubit_jax.parallel.cluster import is_leader, say
+from cubit_jax.run.metrics import Metrics
 from cubit_jax.train.peak import peak_flops
 from cubit_jax.train.start import Start
 from cubit_jax.train.step import Trainer
+from cubit_jax.util.progress import progress
 
 
 class Report:

@@ -9,14 +9,14 @@ from etils import epath
 
 from cubit_jax.data.corpus import Corpus
 from cubit_jax.data.tokenizer import load_tokenizer
-from cubit_jax.errors import DamageError, UserError
 from cubit_jax.model.language_model import Params
-from cubit_jax.train import checkpoint, set_aside, weights
-from cubit_jax.train.cluster import gather, is_leader, say
-from cubit_jax.train.files import is_run
+from cubit_jax.parallel.cluster import gather, is_leader, say
+from cubit_jax.run import checkpoint, set_aside, weights
+from cubit_jax.run.files import is_run
+from cubit_jax.run.folder import Run
 from cubit_jax.train.optimizer import schedule
-from cubit_jax.train.run import Run
 from cubit_jax.train.step import State, Trainer
+from cubit_jax.util.errors import DamageError, UserError
 
 
 class Start(NamedTuple):

@@ -14,19 +14,19 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from cubit_jax import ops
-from cubit_jax.config import Config
+from cubit_jax.config.schema import Config
 from cubit_jax.data.tokenizer import digest
-from cubit_jax.errors import UserError
 from cubit_jax.model.language_model import LanguageModel, Params
 from cubit_jax.ops import choice
 from cubit_jax.ops.backends import Case
 from cubit_jax.ops.devices import compute_dtype, target
+from cubit_jax.parallel.cluster import say
+from cubit_jax.parallel.mesh import AXES, AnyMesh, row_sharding
+from cubit_jax.parallel.sharding import SHARDED, place_like, place_weights
+from cubit_jax.run.checkpoint import names
 from cubit_jax.train import accumulate, memory, strategy
-from cubit_jax.train.checkpoint import names
-from cubit_jax.train.cluster import say
-from cubit_jax.train.mesh import AXES, AnyMesh, row_sharding
 from cubit_jax.train.optimizer import Custom, optimizer, schedule
-from cubit_jax.train.sharding import SHARDED, place_like, place_weights
+from cubit_jax.util.errors import UserError
 
 _O1 = 19  # XLA's level that overlaps collectives with compute. jax 0.10 takes it only as a number.
 

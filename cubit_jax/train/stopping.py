@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from cubit_jax.signals import STOPS, caught_signals
+from cubit_jax.util.signals import STOPS, caught_signals
 
 
 class _Interrupted(BaseException):

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cubit_jax.config import Config
+from cubit_jax.config.schema import Config
 from cubit_jax.model import LanguageModel
 from cubit_jax.ops.devices import target
 from cubit_jax.ops.flash.solve import block_size
+from cubit_jax.parallel.mesh import AnyMesh, row_shards
 from cubit_jax.train import memory
-from cubit_jax.train.mesh import AnyMesh, row_shards
 
 _USABLE = 0.9  # Of the memory. The rest allows for the estimate's error, and for fragmentation.
 _CPU_TOKENS = 4096  # More at once only fall out of the cache.

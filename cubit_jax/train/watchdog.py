@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from cubit_jax.train.cluster import say
+from cubit_jax.parallel.cluster import say
 
 
 class Watchdog:

@@ -4,7 +4,7 @@ import pytest
 
 from cubit_jax.check import mixer
 from cubit_jax.cli import main
-from cubit_jax.config import load_config
+from cubit_jax.config.schema import load_config
 from tests.model import plugged
 
 

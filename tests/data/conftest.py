@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 
-from cubit_jax.data.config import DataConfig
+from cubit_jax.config.data import DataConfig
 from cubit_jax.data.corpus import open_corpus, read_tokens
 from cubit_jax.data.sources import zstd
 from cubit_jax.data.tokenizer import load_tokenizer

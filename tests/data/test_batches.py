@@ -4,9 +4,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from cubit_jax.config.data import DataConfig
 from cubit_jax.data.batches import permutation, windows_taken
-from cubit_jax.data.config import DataConfig
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 
 @pytest.fixture

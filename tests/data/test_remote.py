@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 from cubit_jax.cli import main
-from cubit_jax.data.config import DataConfig
+from cubit_jax.config.data import DataConfig
 from cubit_jax.data.corpus import read_tokens
 from cubit_jax.data.tokenizer import load_tokenizer
-from cubit_jax.errors import PassingError, UserError
+from cubit_jax.util.errors import PassingError, UserError
 
 NOW = 1_800_000_000
 
@@ -196,7 +196,7 @@ def test_a_signal_ends_the_wait_and_the_retries(stream, web, kit, tmp_path, monk
 def test_a_silent_server_does_not_block_the_exit(web, kit, tmp_path):
     kit.write(tmp_path / "a.jsonl", kit.texts(20))
     web.faults = ["silence"] * 100 + [None]
-    script = f"""from cubit_jax.data import config, corpus, workers
+    script = f"""from cubit_jax.config import data as config; from cubit_jax.data import corpus, workers
 workers.GRACE = 0.1
 opened = corpus.open_corpus(config.DataConfig(path="{web.url}/a.jsonl", stream=True))
 next(opened.batches(0, 0, range(32), None, lambda: True))"""

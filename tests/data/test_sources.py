@@ -8,12 +8,12 @@ import pytest
 import yaml
 
 from cubit_jax.cli import main
-from cubit_jax.data.config import DataConfig
+from cubit_jax.config.data import DataConfig
 from cubit_jax.data.corpus import read_tokens
 from cubit_jax.data.sources import zstd
 from cubit_jax.data.tokenizer import load_tokenizer
-from cubit_jax.errors import DamageError, UserError
-from cubit_jax.paths import shipped
+from cubit_jax.util.errors import DamageError, UserError
+from cubit_jax.util.paths import shipped
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json.gz", "a.jsonl.zst", "A.JSONL.ZST", "a.parquet"])

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from cubit_jax.cli import main
-from cubit_jax.data.config import DataConfig
+from cubit_jax.config.data import DataConfig
 from cubit_jax.data.corpus import read_tokens
 from cubit_jax.data.store import open_store
 from cubit_jax.data.tokenizer import load_tokenizer
-from cubit_jax.errors import DamageError, UserError
+from cubit_jax.util.errors import DamageError, UserError
 
 
 def prepare(source, out, *options):

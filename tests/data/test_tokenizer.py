@@ -8,7 +8,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from cubit_jax.data.corpus import HUB_FINGERPRINTS
 from cubit_jax.data.tokenizer import load_tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 TEXT = "A naïve 核 🙂\n\tspells <|endoftext|> and </s> out.\x00\x7f"
 

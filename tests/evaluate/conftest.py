@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from cubit_jax.cli import main
-from cubit_jax.config import validate
+from cubit_jax.config.schema import validate
 from cubit_jax.data.tokenizer import load_tokenizer
 from cubit_jax.model import LanguageModel
-from cubit_jax.train import checkpoint, weights
-from cubit_jax.train.files import resolve
-from cubit_jax.train.mesh import make_mesh
-from cubit_jax.train.run import Run
+from cubit_jax.parallel.mesh import make_mesh
+from cubit_jax.run import checkpoint, weights
+from cubit_jax.run.files import resolve
+from cubit_jax.run.folder import Run
 
 
 @pytest.fixture(scope="session")

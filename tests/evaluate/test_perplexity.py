@@ -5,11 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
-from cubit_jax.config import MeshConfig
+from cubit_jax.config.schema import MeshConfig
 from cubit_jax.evaluate.perplexity import perplexities
-from cubit_jax.train import weights
-from cubit_jax.train.mesh import make_mesh
-from cubit_jax.train.run import Run
+from cubit_jax.parallel.mesh import make_mesh
+from cubit_jax.run import weights
+from cubit_jax.run.folder import Run
 
 DOCUMENTS = ["Ridge regression, naïvely: 核.", "Hi", "A longer document, which crosses from one window to the next 🙂"]
 STREAM = np.array([token for text in DOCUMENTS for token in (256, *text.encode())])

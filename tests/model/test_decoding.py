@@ -5,11 +5,11 @@ import jax
 import numpy as np
 import pytest
 
-from cubit_jax.errors import UserError
 from cubit_jax.model import LanguageModel, ModelConfig, decoding
 from cubit_jax.model.decoding import Decoder
 from cubit_jax.model.prefixes import Trees, score_trees
 from cubit_jax.model.sampling import Sampling, sample
+from cubit_jax.util.errors import UserError
 from tests.model import plugged  # noqa: F401
 
 TINY = ModelConfig(layers=2, width=32, heads=4, vocab_size=50, implementation="dense")

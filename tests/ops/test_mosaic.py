@@ -93,21 +93,21 @@ def test_two_blocks(kind):
 @kinds
 @pytest.mark.parametrize(("dim", "starts"), [(128, ()), (64, (63, 128, 129, 256))])
 def test_more_blocks_than_stages(kind, dim, starts):
-    from cubit_jax.ops import mosaic_gpu
+    from cubit_jax.ops.mosaic import mixing
 
     problem = kind, heads(kind, 300, dim=dim), starting_at(300, *starts)
-    assert_close(*(with_gradients(*back_end(module.mix, *problem)) for module in (mosaic_gpu, dense)), 2e-2)
+    assert_close(*(with_gradients(*back_end(module.mix, *problem)) for module in (mixing, dense)), 2e-2)
 
 
 @needs_mosaic
 @pytest.mark.slow
 @kinds
 def test_zero_and_repeated_vectors(kind):
-    from cubit_jax.ops import mosaic_gpu
+    from cubit_jax.ops.mosaic import mixing
 
     first, *rest = heads(kind, 100)
     problem = kind, (first.at[:, :5].set(0).at[:, 30:90].set(first[:, 29:30]), *rest), starting_at(100)
-    assert_close(*(with_gradients(*back_end(module.mix, *problem)) for module in (mosaic_gpu, dense)), 2e-2)
+    assert_close(*(with_gradients(*back_end(module.mix, *problem)) for module in (mixing, dense)), 2e-2)
 
 
 @needs_mosaic
@@ -156,7 +156,9 @@ def test_the_interpreter_finds_no_race(kind, monkeypatch, capfd):
 @on_cpu
 @pytest.mark.slow
 def test_a_program_reads_only_blocks_that_a_flag_vouches_for(monkeypatch):
-    from cubit_jax.ops import mosaic_kernels, mosaic_programs, mosaic_tiles
+    from cubit_jax.ops.mosaic import kernels as kernels
+    from cubit_jax.ops.mosaic import programs as mosaic_programs
+    from cubit_jax.ops.mosaic import tiles as mosaic_tiles
 
     events = []
 
@@ -178,7 +180,7 @@ def test_a_program_reads_only_blocks_that_a_flag_vouches_for(monkeypatch):
 
         return mosaic_programs.launch(name, watched if chained else body, *args, chained=chained, **options)
 
-    monkeypatch.setattr(mosaic_kernels, "launch", spy)
+    monkeypatch.setattr(kernels, "launch", spy)
     check("krr", "mosaic_gpu", heads("krr", 1200), starting_at(1200, 100, 1024))
     vouched, done = {}, set()
     for name, event, own, block in events:
@@ -199,7 +201,9 @@ def test_a_program_reads_only_blocks_that_a_flag_vouches_for(monkeypatch):
 @pytest.mark.parametrize(("kind", "dim"), [("krr", 64), ("krr", 128), ("delta", 128), ("attention", 128)])
 def test_every_copy_is_waited_for_exactly_once(kind, dim, monkeypatch):
     """A wait without a copy would trap on a GPU. The blocks see from none to four others."""
-    from cubit_jax.ops import mosaic_kernels, mosaic_programs, mosaic_tiles
+    from cubit_jax.ops.mosaic import kernels as kernels
+    from cubit_jax.ops.mosaic import programs as mosaic_programs
+    from cubit_jax.ops.mosaic import tiles as mosaic_tiles
 
     histories = defaultdict(list)
 
@@ -229,7 +233,7 @@ def test_every_copy_is_waited_for_exactly_once(kind, dim, monkeypatch):
 
         return mosaic_programs.launch(name, watched, inputs, outputs, scratch, **options)
 
-    monkeypatch.setattr(mosaic_kernels, "launch", spy)
+    monkeypatch.setattr(kernels, "launch", spy)
     with_gradients(partial(OPS[kind], implementation="mosaic_gpu"), heads(kind, 320, dim=dim))
     assert len({(kernel, own) for (kernel, _), own, _ in histories}) == 3 * 5
     for history in histories.values():
@@ -266,7 +270,7 @@ def test_lowers_for_cuda_with_tickets_and_bounded_waits(kind, dim, monkeypatch):
     op = partial(OPS[kind], segment_ids=documents(2000), implementation="mosaic_gpu")
     op = jax.checkpoint(op, policy=jax.checkpoint_policies.save_only_these_names(ops.SAVED))
     text = lowered(op, heads(kind, 2000, dim=dim, batch=2, heads=24), "cuda", H100, devices=2)
-    launches = re.findall(r"custom_call @mosaic_gpu.*", text)
+    launches = re.findall(r"custom_call @mixing.*", text)
     assert len(launches) == 3  # Remat keeps the forward sweep's results.
     for launch in launches:
         chained = kind != "attention" and f"{kind}_queries" not in launch
@@ -287,7 +291,7 @@ def test_lowers_for_cuda_under_vmap_and_a_callers_shard_map():
 
 @needs_mosaic
 def test_each_block_has_one_program_and_starts_after_those_it_waits_for():
-    from cubit_jax.ops.mosaic_programs import place
+    from cubit_jax.ops.mosaic.programs import place
 
     for pairs, blocks, tiles in np.random.default_rng(0).integers(1, (40, 20, 200), (8, 3)).tolist():
         pair, turn = (np.asarray(x) for x in place(np.arange(pairs * blocks, dtype=np.int32), pairs, blocks, tiles))
@@ -313,7 +317,7 @@ def finishes(places, resident, rng):
 @pytest.mark.parametrize("resident", [1, 2, 7])
 def test_tickets_make_progress_where_indices_would_deadlock(resident):
     """Tickets count up in whatever order programs start. Their indices could come in any order."""
-    from cubit_jax.ops.mosaic_programs import place
+    from cubit_jax.ops.mosaic.programs import place
 
     rng, pairs, blocks = np.random.default_rng(0), 5, 12
     by_ticket = list(map(tuple, np.stack(place(np.arange(pairs * blocks, dtype=np.int32), pairs, blocks, 24), 1)))
@@ -324,7 +328,7 @@ def test_tickets_make_progress_where_indices_would_deadlock(resident):
 
 def run_wait(times, succeeds_at=None):
     """Emulate a wait's PTX, with one attempt at each of `times`. Returns how it ended, and after how many seconds."""
-    from cubit_jax.ops.mosaic_sync import _until
+    from cubit_jax.ops.mosaic.sync import _until
 
     lines = [line.strip(" ;").replace(",", "").split() for line in _until("attempt;").splitlines()]
     operations = {"mov.u32": int, "add.u32": operator.add, "setp.ne.u32": operator.ne, "setp.ge.u32": operator.ge}
@@ -361,7 +365,7 @@ def test_a_wait_traps_after_half_a_minute_but_outlasts_a_pause():
 
 @needs_mosaic
 def test_the_awaited_block_is_no_farther_than_the_one_read():
-    from cubit_jax.ops.mosaic_programs import awaited
+    from cubit_jax.ops.mosaic.programs import awaited
 
     distances = np.arange(2, 5000)
     assert ((awaited(distances) >= 1) & (awaited(distances) <= distances)).all()

@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from cubit_jax.config import load_config
+from cubit_jax.config.schema import load_config
 from cubit_jax.train.job import train
 
 TINY = (

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from etils import epath
 
-from cubit_jax.train.files import saved_steps
-from cubit_jax.train.status import status
+from cubit_jax.run.files import saved_steps
+from cubit_jax.run.status import status
 
 slow = pytest.mark.slow
 SLOWLY = (  # Leaves a test time to act between steps.
@@ -110,7 +110,8 @@ def test_a_failed_save_keeps_the_earlier_checkpoint(job, run, assert_as_unbroken
 def test_one_process_in_trouble_ends_them_all(job, run, unbroken, place, fault):
     shutil.copytree(unbroken, run)
     shutil.rmtree(run / "checkpoints" / "60")
-    prelude = f"import os, time; from cubit_jax.train import checkpoint, report; {place} = lambda *_: {fault}"
+    imports = "import os, time; from cubit_jax.run import checkpoint; from cubit_jax.train import report"
+    prelude = f"{imports}; {place} = lambda *_: {fault}"
     running = job(run, f"train.stall_timeout={20 if 'sleep' in fault else 250}", processes=2, prelude=prelude)
     assert all(running.wait())
     assert {"1": "ZeroDivisionError", "t": "stalled while", "o": "process 0"}[fault[0]] in running.output
@@ -174,7 +175,7 @@ def test_a_live_run_can_be_watched_copied_and_read(job, command, run, tiny, logg
     live.processes[0].send_signal(signal.SIGSTOP)
     copy = shutil.copytree(run, run.with_name("copy"))
     live.processes[0].send_signal(signal.SIGCONT)
-    prelude = "from cubit_jax.train import lease; lease.EXPIRE = 1"
+    prelude = "from cubit_jax.run import lease; lease.EXPIRE = 1"
     assert "Resuming" in job(copy, f"train.steps={logged(copy)[-1][0] + 2}", prelude=prelude).finish().output
     live.until_step(logged(run)[-1][0] + 2).kill()
     after = status(epath.Path(run))
@@ -183,7 +184,7 @@ def test_a_live_run_can_be_watched_copied_and_read(job, command, run, tiny, logg
 
 @slow
 def test_a_job_that_has_lost_its_lease_writes_no_more(job, run):
-    prelude = SLOWLY + "from cubit_jax.train import lease; lease.RENEW = 1000"
+    prelude = SLOWLY + "from cubit_jax.run import lease; lease.RENEW = 1000"
     running = job(run, "train.steps=100000", "checkpoint.every=40", prelude=prelude).until_step(1)
     (run / "lease.json").write_text(json.dumps({"id": "another", "machine": "elsewhere", "pid": 1}))
     assert running.wait() == [2] and "taken over" in running.output

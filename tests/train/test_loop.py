@@ -11,14 +11,14 @@ import psutil
 import pytest
 from etils import epath
 
-from cubit_jax.errors import DamageError, UserError
 from cubit_jax.model import Role
-from cubit_jax.train import checkpoint, files, lease, metrics, weights
+from cubit_jax.parallel.mesh import make_mesh
+from cubit_jax.parallel.sharding import place_weight, place_weights
+from cubit_jax.run import checkpoint, files, lease, metrics, weights
 from cubit_jax.train.job import train
-from cubit_jax.train.mesh import make_mesh
 from cubit_jax.train.report import Report
-from cubit_jax.train.sharding import place_weight, place_weights
 from cubit_jax.train.step import Trainer
+from cubit_jax.util.errors import DamageError, UserError
 from tests.train.conftest import SHORT
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from cubit_jax.errors import UserError
 from cubit_jax.model import Attention, register_mixer
 from cubit_jax.model.mixers import MIXERS, find_mixer
+from cubit_jax.util.errors import UserError
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "convolved.py"
 

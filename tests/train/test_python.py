@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 import pytest
 
-from cubit_jax.errors import PassingError, UserError
-from cubit_jax.train.files import saved_steps
+from cubit_jax.run.files import saved_steps
 from cubit_jax.train.job import train
+from cubit_jax.util.errors import PassingError, UserError
 from tests.train.conftest import SHORT
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from cubit_jax.config import load_config
+from cubit_jax.config.schema import load_config
+from cubit_jax.parallel.mesh import make_mesh
 from cubit_jax.train import memory
 from cubit_jax.train.job import train
-from cubit_jax.train.mesh import make_mesh
 from cubit_jax.train.plan import plan
 from cubit_jax.train.step import Trainer
 

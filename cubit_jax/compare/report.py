@@ -1,0 +1,134 @@
+"""A comparison as headings, sentences, tables and plots."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from cubit_jax.compare.groups import Comparison, Group
+from cubit_jax.compare.pages import Block, Cell, Heading, Note, Table
+from cubit_jax.compare.plots import Curve, Plot
+from cubit_jax.compare.records import Measure
+
+MOST_POINTS = 400
+TITLES = {
+    "loss": "Loss by evaluation length (lower is better)",
+    "validation_loss": "Last validation loss, by training length (lower is better)",
+    "task": "Task scores",
+}
+KEY = (
+    "Figures are means over seeds, and losses are in nats a token. With each is its gap to the baseline ± a 95% "
+    "Student-t interval, paired by seed. Bold marks an interval that excludes zero; with no true gap, 1 in 20 does."
+)
+
+
+def _measures(groups: list[Group]) -> dict[tuple[str, str], list[Measure]]:
+    """The columns of each table."""
+    tables = defaultdict(list)
+    for measure in sorted({measure for group in groups for record in group.records for measure in record.figures}):
+        tables[measure.kind, measure.basis].append(measure)
+    return tables
+
+
+def blocks(comparison: Comparison) -> Iterator[Block]:
+    yield from map(Note, comparison.notes)
+    yield KEY
+    for groups in comparison.sections:
+        run = groups[0].records[0].run
+        data = ", ".join(source.label for source in run.config.data.sources().values())
+        yield Heading(2, f"Trained on {data}" if run.facts["corpus"] else f"Imported: {run.folder.name}")
+        yield f"Tokenizer {run.tokenizer_name()} ({run.facts.get('tokenizer')}), corpus {run.facts['corpus']}."
+        for (kind, basis), columns in _measures(groups).items():
+            scored = [group for group in groups if any(map(group.figures, columns))]
+            yield Heading(3, TITLES[kind])
+            yield f"Scored on {basis}."
+            yield _table(scored, columns)
+            if kind == "loss":
+                yield [plot for length, some in _by_length(scored) for plot in _length_plots(length, some, columns)]
+        yield Heading(3, "Loss curves")
+        yield [plot for length, some in _by_length(groups) for plot in _curve_plots(length, some)]
+        yield Heading(3, "Size and speed")
+        yield "Times leave out compiling and validation, and compare only between runs on the same hardware."
+        costs = [[g.label, *("" if x is None else f"{x:,.0f}" for x in g.cost().values())] for g in groups]
+        yield Table(["Runs", "Parameters", "Tokens", "Seconds", "Tokens a second"], costs)
+        yield Heading(3, "Runs")
+        rows = [[g.label, g.particulars, ", ".join(record.run.folder.name for record in g.records)] for g in groups]
+        yield Table(["Runs", "Settings that vary", "Folders"], rows, words=3)
+
+
+def _table(groups: list[Group], columns: list[Measure]) -> Table:
+    names = [measure.column for measure in columns]
+    header = [f"{m.column} ({m.fingerprint[:8]})" if names.count(m.column) > 1 else str(m.column) for m in columns]
+    rows: list[list[str | Cell]] = []
+    for group in groups:
+        name = Cell(group.label, f"against {group.baseline.label}" if group.baseline else group.role)
+        rows.append([name, str(len(group.records)), *(_cell(group, measure) for measure in columns)])
+    return Table(["Runs", "Seeds", *header], rows)
+
+
+def _cell(group: Group, measure: Measure) -> Cell:
+    if not (seeds := len(group.figures(measure))):
+        return Cell("")
+    if math.isnan(mean := group.mean(measure)):
+        return Cell("not finite")
+    text = f"{mean:.4f}" + f" ({seeds} of {len(group.records)} seeds)" * (seeds < len(group.records))
+    if not (gap := group.gap(measure)) or math.isnan(gap.value):
+        return Cell(text)
+    if gap.margin is None:
+        return Cell(text, f"{gap.value:+.4f}, no interval")
+    how = "" if gap.pairs == seeds else f", {gap.pairs} pairs" if gap.pairs else ", unpaired"
+    return Cell(text, f"{gap.value:+.4f} ± {gap.margin:.4f}{how}", abs(gap.value) > gap.margin)
+
+
+def _by_length(groups: list[Group]) -> Iterator[tuple[int, list[Group]]]:
+    for length in sorted({group.settings["data.seq_len"] for group in groups}):
+        yield length, [group for group in groups if group.settings["data.seq_len"] == length]
+
+
+def _length_plots(length: int, groups: list[Group], columns: list[Measure]) -> Iterator[Plot]:
+    perplexities, gaps = [], []
+    for colour, group in enumerate(groups):
+        known = {measure.column: np.exp(group.mean(measure)) for measure in columns if group.figures(measure)}
+        perplexities.append(Curve(group.label, colour, list(known), list(known.values())))
+        if found := {measure.column: gap for measure in columns if (gap := group.gap(measure))}:
+            margins = [gap.margin or 0 for gap in found.values()]
+            gaps.append(Curve(group.label, colour, list(found), [gap.value for gap in found.values()], margins))
+    yield Plot(f"Perplexity, trained at length {length}", "evaluation length", "perplexity", perplexities)
+    if gaps:
+        yield Plot(f"Gap to the baseline, trained at length {length}", "evaluation length", "nats a token", gaps)
+
+
+def _curve_plots(length: int, groups: list[Group]) -> Iterator[Plot]:
+    for key, axis in ("loss", "tokens"), ("loss", "seconds"), ("validation_loss", "tokens"):
+        curves = []
+        for colour, group in enumerate(groups):
+            series = [record.series(key) for record in group.records]
+            if steps := sorted(set(series[0]).intersection(*series)):
+                points = np.array([[(one[s][axis], one[s][key]) for s in steps] for one in series], float).mean(0)
+                x, y = np.transpose([part.mean(0) for part in np.array_split(points, min(len(steps), MOST_POINTS))])
+                curves.append(Curve(group.label, colour, x, y))
+        if any(len(curve.x) > 1 for curve in curves):
+            name = "Training" if key == "loss" else "Validation"
+            yield Plot(f"{name} loss against {axis}, at length {length}", axis, "nats a token", curves)
+
+
+def rows(comparison: Comparison) -> Iterator[dict[str, object]]:
+    """One for each figure of each finished group."""
+    for groups in comparison.sections:
+        for group in (group for group in groups if group.records[0].finished):
+            facts = group.records[0].run.facts
+            common = {"group": group.label, "corpus": facts["corpus"], "tokenizer": facts.get("tokenizer")}
+            for name, value in group.cost().items():
+                yield common | {"measure": name, "seeds": len(group.records), "mean": value}
+            for measure in sorted({measure for record in group.records for measure in record.figures}):
+                row = common | {"measure": measure.kind, "at": measure.column, "basis": measure.basis}
+                row |= {"fingerprint": measure.fingerprint, "seeds": len(group.figures(measure))}
+                if group.baseline and (gap := group.gap(measure)):
+                    row |= {
+                        "baseline": group.baseline.label,
+                        "gap": gap.value,
+                        "margin": gap.margin,
+                        "pairs": gap.pairs,
+                    }
+                yield row | {"mean": group.mean(measure)}

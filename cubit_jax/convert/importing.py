@@ -1,0 +1,105 @@
+"""Makes a run folder from a Llama-format Hugging Face model."""
+
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+import tokenizers
+from huggingface_hub import errors, hf_hub_download
+from safetensors import SafetensorError, safe_open
+
+from cubit_jax.config.schema import validate
+from cubit_jax.convert.llama import llama_config, llama_params
+from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
+from cubit_jax.run import checkpoint
+from cubit_jax.run.files import is_run, resolve, saved_steps
+from cubit_jax.run.folder import Run, check_free_or_ours
+from cubit_jax.util.errors import PassingError, UserError
+
+
+def import_model(source: str, run_dir: str) -> Run:
+    """`source` is a folder or a hub name. Nothing is written until all of it has been read."""
+    folder = resolve(run_dir)
+    check_free_or_ours(folder)
+    if saved_steps(folder) or (is_run(folder) and Run.open(folder).facts["corpus"]):
+        raise UserError(f"{folder} already holds a run. Choose another --run-dir")
+    if is_run(folder):
+        Run.open(folder).check_starts_afresh()
+    try:
+        theirs = _mapping(_fetch(source, "config.json"))
+        data = {"tokenizer": str(folder), "seq_len": theirs.get("max_position_embeddings", 2048)}
+        config = validate({"model": asdict(llama_config(theirs)), "data": data})
+        tokenizer = _tokenizer(source)
+        if tokenizer.vocab_size > theirs["vocab_size"]:
+            raise ValueError(f"the tokenizer has {tokenizer.vocab_size} tokens, more than vocab_size")
+        files = {name: file for file in map(_open, _weight_files(source)) for name in file.keys()}  # noqa: SIM118
+        params = llama_params(config.model, files, lambda name: files[name].get_tensor(name))
+    except (ValueError, TypeError, RecursionError, FileNotFoundError) as error:
+        raise UserError(f"cannot import {source}: {error}") from None
+    folder.mkdir(parents=True, exist_ok=True)
+    run = Run.create(folder, config, tokenizer, sum(x.size for x in jax.tree.leaves(params)), None, {})
+    saver = checkpoint.Saver(folder, keep=1, on_saved=run.note_checkpoint)
+    saver.save(0, {"params": params}, {})
+    saver.close()
+    return run
+
+
+def _fetch(source: str, name: str, required: bool = True) -> Any:
+    """The local path of one of the model's files, or None."""
+    path: Path | None = Path(source).expanduser() / name
+    if not Path(source).expanduser().is_dir():
+        if Path(source).exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+            raise ValueError("it is neither a folder nor a hub name such as HuggingFaceTB/SmolLM2-135M")
+        try:
+            path = Path(hf_hub_download(source, name))
+        except errors.RemoteEntryNotFoundError:
+            path = None
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            if required or not isinstance(error, errors.LocalEntryNotFoundError):  # Offline, only the cache answers.
+                status = getattr(getattr(error, "response", None), "status_code", None)
+                kind = ValueError if status in (400, 401, 403, 404) else PassingError
+                raise kind(f"it is not a folder here, and the hub did not supply {name}:\n{error}") from None
+            path = None
+    if path and path.is_file():
+        return path
+    if required:
+        raise ValueError(f"it has no {name}")
+    return None
+
+
+def _mapping(path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path.name} is not a JSON object: {error}") from None
+
+
+def _tokenizer(source: str) -> Tokenizer:
+    """If the tokenizer opens every text with a token, as Llama's does, that token starts our documents too."""
+    _fetch(source, "tokenizer_config.json", required=False)
+    path = _fetch(source, "tokenizer.json")
+    tokenizer = load_tokenizer(path)
+    inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    probe = inner.encode("a")
+    return Tokenizer(inner, probe.tokens[0]) if probe.special_tokens_mask[:1] == [1] else tokenizer
+
+
+def _weight_files(source: str) -> list[Path]:
+    if path := _fetch(source, "model.safetensors", required=False):
+        return [path]
+    if not (path := _fetch(source, "model.safetensors.index.json", required=False)):
+        raise ValueError("it has no model.safetensors. Pickled weights, such as pytorch_model.bin, are never loaded")
+    names = sorted(set(dict(_mapping(path).get("weight_map", {})).values()))
+    if outside := [name for name in names if Path(name).name != name]:
+        raise ValueError(f"{path.name} names a file in another folder: {outside[0]}")
+    return [_fetch(source, name) for name in names]
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "numpy")
+    except SafetensorError as error:
+        raise ValueError(f"{path.name} is damaged ({error}): download it again") from None

@@ -1,0 +1,24 @@
+"""Keeps each evaluation in RUN/results/, where `cubit compare` finds it."""
+
+import json
+from os import PathLike
+from typing import Any
+
+from cubit_jax.data.tokenizer import digest
+from cubit_jax.run.files import is_run, resolve, write_whole
+from cubit_jax.util.progress import say
+
+VERSION = 1
+
+
+def keep(run: str | PathLike[str], kind: str, step: int, weights: str, settings: Any, content: dict[str, Any]) -> None:
+    """The same `settings` on the same weights replace their file. An export is left as it was written."""
+    if not is_run(resolve(run)):
+        return
+    path = resolve(run) / "results" / f"{kind}-{step}-{digest(settings)[:12]}.json"
+    try:
+        path.parent.mkdir(exist_ok=True)
+        write_whole(path, json.dumps({"version": VERSION, "step": step, "weights": weights} | content, indent=2))
+        say(f"Kept in {path}")
+    except OSError as error:
+        say(f"The result is not kept in {path.parent}: {error.strerror or error}")

@@ -1,0 +1,1 @@
+"""What every package needs: errors, paths, progress and signals. It loads no JAX."""

@@ -1,0 +1,1 @@
+from tests.evaluate.conftest import *  # noqa: F403

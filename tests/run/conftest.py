@@ -1,0 +1,2 @@
+from tests.evaluate.conftest import *  # noqa: F403
+from tests.train.conftest import *  # noqa: F403
