@@ -17,6 +17,7 @@ import time
 from contextlib import closing
 from itertools import count, islice
 from pathlib import Path
+from typing import get_type_hints
 
 RELEASE = "247d808"
 ROOT = Path(__file__).resolve().parents[1]
@@ -50,8 +51,8 @@ def write_inputs(source: str, work: Path, megabytes: float) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from cubit_jax.config.data import Source
     from cubit_jax.data.archives import zstd
-    from cubit_jax.data.config import Source
     from cubit_jax.data.contents import read_contents
     from cubit_jax.data.documents import documents
     from cubit_jax.data.pieces import bundles, split_files
@@ -72,10 +73,11 @@ def write_inputs(source: str, work: Path, megabytes: float) -> None:
 def work_once(kind: str, path: str, tokenizer: str, store: str, steps: str) -> None:
     """Runs under either version's code, and prints the tokens that it delivered and its peak memory."""
     from cubit_jax.cli import main
-    from cubit_jax.data.config import DataConfig
     from cubit_jax.data.corpus import open_corpus, read_tokens
     from cubit_jax.data.tokenizer import load_tokenizer
 
+    # The two versions keep it in different modules.
+    DataConfig = get_type_hints(open_corpus)["config"]
     if kind == "prepare":
         assert main(["prepare", path, "--tokenizer", tokenizer, "--out", store, "--json"]) == 0
         tokens = json.loads(Path(store, "store.json").read_text())["tokens"]

@@ -3,12 +3,12 @@
 import shlex
 from contextlib import suppress
 
-from cubit_jax.data.config import DataConfig, Reading, Source
+from cubit_jax.config.data import DataConfig, Reading, Source
 from cubit_jax.data.prepare import Recipe, build, locked
 from cubit_jax.data.store import Store, open_store, read_manifest
-from cubit_jax.errors import DamageError, UserError
-from cubit_jax.paths import cache_folder
-from cubit_jax.progress import say
+from cubit_jax.util.errors import DamageError, UserError
+from cubit_jax.util.paths import cache_folder
+from cubit_jax.util.progress import say
 
 PREPARE_UNASKED = 10**9  # Bytes. A larger source is not prepared while other hosts wait, nor fetched into the cache.
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from cubit_jax.data.files import File
 from cubit_jax.data.tokenizer import digest
 from cubit_jax.data.workers import ahead
-from cubit_jax.paths import atomic, cache_folder
-from cubit_jax.progress import progress
+from cubit_jax.util.paths import atomic, cache_folder
+from cubit_jax.util.progress import progress
 
 VERSION = 1
 BLOCK = 2**20

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from cubit_jax.config.data import Source
 from cubit_jax.data import archives, formats, tfds
-from cubit_jax.data.config import Source
 from cubit_jax.data.files import File
 from cubit_jax.data.listing import HIDDEN, LeaveOut, list_files
 from cubit_jax.data.rules import Rules
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 RECORDS = re.compile(r"\.(parquet$|bin$|jsonl|ndjson|json\.)")
 PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.\w+)?|_success|dataset_infos?\.json")

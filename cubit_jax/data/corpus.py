@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from cubit_jax.config.data import DataConfig, Source
 from cubit_jax.data import split
 from cubit_jax.data.batches import Batch, store_batches
 from cubit_jax.data.cache import cached_store, way_on
-from cubit_jax.data.config import DataConfig, Source
 from cubit_jax.data.contents import Contents, read_contents
 from cubit_jax.data.documents import BadInput, Skips, documents, nothing_in
 from cubit_jax.data.files import find
@@ -23,8 +23,8 @@ from cubit_jax.data.stream import stream_batches
 from cubit_jax.data.summary import describe_files, describe_splits
 from cubit_jax.data.token_files import open_token_files
 from cubit_jax.data.tokenizer import Tokenizer, digest, load_tokenizer
-from cubit_jax.errors import UserError
-from cubit_jax.progress import say
+from cubit_jax.util.errors import UserError
+from cubit_jax.util.progress import say
 
 HUB_FINGERPRINTS = {"openai-community/gpt2": "f74a5db6cc853b5eb8dbdf6c"}  # Of the tokenizers that presets name.
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from cubit_jax.config.data import Source
 from cubit_jax.data import formats
-from cubit_jax.data.config import Source
 from cubit_jax.data.formats import BadRecord
 from cubit_jax.data.pieces import Damage, Piece, Record
-from cubit_jax.errors import DamageError, UserError
-from cubit_jax.progress import say
+from cubit_jax.util.errors import DamageError, UserError
+from cubit_jax.util.progress import say
 
 
 class Document(NamedTuple):

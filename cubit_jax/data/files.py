@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import fsspec
 
 from cubit_jax.data.network import describe, passes, patiently
-from cubit_jax.errors import PassingError, UserError
+from cubit_jax.util.errors import PassingError, UserError
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 
 from cubit_jax.data.files import File, as_file, ask, locate, look_up
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 LeaveOut = Callable[[str, str], None]  # Takes the reason and the path.
 

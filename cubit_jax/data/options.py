@@ -1,11 +1,11 @@
 """Refuses a reading option that cannot have any effect, since whoever set it expects another corpus."""
 
+from cubit_jax.config.data import Reading, Source
 from cubit_jax.data import formats
-from cubit_jax.data.config import Reading, Source
 from cubit_jax.data.contents import Contents
 from cubit_jax.data.pieces import split_lazily
 from cubit_jax.data.store import Store
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 FIELDS = "text_field", "filter"
 

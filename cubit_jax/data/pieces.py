@@ -10,7 +10,7 @@ from cubit_jax.data import archives, formats, tfds
 from cubit_jax.data.files import File, failed_read
 from cubit_jax.data.formats import BadRecord
 from cubit_jax.data.workers import at_once
-from cubit_jax.errors import PassingError
+from cubit_jax.util.errors import PassingError
 
 PIECE_BYTES = 2**22
 MOST_PIECES = 256  # Of one archive, since each of them reads its table of contents again.

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from cubit_jax.config.data import Source
 from cubit_jax.data import split
-from cubit_jax.data.config import Source
 from cubit_jax.data.contents import Contents, read_contents
 from cubit_jax.data.documents import Document, Skips, documents, nothing_in
 from cubit_jax.data.options import check_options
@@ -26,9 +26,9 @@ from cubit_jax.data.store import BLOCK, VERSION, open_store, read_manifest, sha
 from cubit_jax.data.summary import describe_files, describe_splits
 from cubit_jax.data.tokenizer import Tokenizer, digest
 from cubit_jax.data.workers import ahead
-from cubit_jax.errors import UserError
-from cubit_jax.paths import atomic
-from cubit_jax.progress import progress, say
+from cubit_jax.util.errors import UserError
+from cubit_jax.util.paths import atomic
+from cubit_jax.util.progress import progress, say
 
 JOB_BYTES = 2**25  # The least source that a host takes at a time, and the most tokens in a shard of it.
 BUNDLE_BYTES = 2**20

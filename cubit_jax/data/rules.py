@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 
 @dataclass(frozen=True)

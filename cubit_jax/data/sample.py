@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cubit_jax.config.data import Source
 from cubit_jax.data import split
 from cubit_jax.data.batches import seed_of
 from cubit_jax.data.checksums import content_digest
-from cubit_jax.data.config import Source
 from cubit_jax.data.contents import Contents
 from cubit_jax.data.documents import Document, Skips, documents, nothing_in
 from cubit_jax.data.pieces import Piece, split_files

@@ -17,8 +17,8 @@ from cubit_jax.data.documents import Document, documents, nothing_in
 from cubit_jax.data.pieces import bundles
 from cubit_jax.data.sample import Streamed
 from cubit_jax.data.workers import ahead, at_once
-from cubit_jax.errors import UserError
-from cubit_jax.progress import say
+from cubit_jax.util.errors import UserError
+from cubit_jax.util.progress import say
 
 BUNDLE_BYTES = 2**17
 CURSOR = 4  # Whether the stream has borrowed, pieces finished, the group's first record, the token in the group.

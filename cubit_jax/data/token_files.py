@@ -12,7 +12,7 @@ from cubit_jax.data.files import File, find
 from cubit_jax.data.rules import Rules
 from cubit_jax.data.store import BLOCK, Shard, Store, allow_open_files, sha
 from cubit_jax.data.tokenizer import Tokenizer, digest
-from cubit_jax.errors import DamageError, UserError
+from cubit_jax.util.errors import DamageError, UserError
 
 LLMC = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 MEGATRON = {4: "<i4", 8: "<u2"}

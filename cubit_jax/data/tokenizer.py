@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +13,8 @@ from etils import epath
 
 from cubit_jax.data.encoders import COMPILES, encoder
 from cubit_jax.data.network import describe, passes
-from cubit_jax.errors import PassingError, UserError
+from cubit_jax.util.errors import PassingError, UserError
+from cubit_jax.util.hub import download, is_hub_name
 
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
 PROBE = "Cubit's 12345 ﬁne CAFÉS, cafe\u0301s\n\n\t  and 核 🙂."
@@ -143,7 +143,7 @@ def load_tokenizer(name: epath.PathLike) -> Tokenizer:
         settings = path.parent / "tokenizer_config.json"
         contents = path.read_bytes(), settings.read_bytes() if settings.exists() else b"{}"
     except Exception as error:  # The hub's client and each file system have exceptions of their own.
-        if passes(error):
+        if isinstance(error, PassingError) or passes(error):
             raise PassingError(f"Cannot load the tokenizer {name} ({describe(error)}).") from None
         raise _unusable(name, error) from None
     try:
@@ -152,11 +152,6 @@ def load_tokenizer(name: epath.PathLike) -> Tokenizer:
         raise _unusable(name, error) from None
     tokenizer.hub_name = name if on_hub else None
     return tokenizer
-
-
-def is_hub_name(name: str) -> bool:
-    shaped = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(?<!\.json)", name)
-    return bool(shaped) and name != "bytes" and not os.path.exists(name)
 
 
 def _unusable(name: str, error: Exception) -> UserError:
@@ -176,16 +171,10 @@ def parse_tokenizer(definition: bytes, settings: bytes) -> Tokenizer:
 
 
 def _download(name: str) -> epath.Path:
-    """The cached copy comes first, so that a restart needs no network and sees the same revision."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    found = {file: try_to_load_from_cache(name, file) for file in ("tokenizer.json", "tokenizer_config.json")}
-    if None not in found.values() and isinstance(found["tokenizer.json"], str):
-        return epath.Path(found["tokenizer.json"])
-    path = epath.Path(hf_hub_download(name, "tokenizer.json"))
-    with suppress(errors.RemoteEntryNotFoundError):
-        hf_hub_download(name, "tokenizer_config.json")
-    return path
+    if not (path := download(name, "tokenizer.json")):
+        raise ValueError("the hub has no tokenizer.json for it")
+    download(name, "tokenizer_config.json")
+    return epath.Path(path)
 
 
 def byte_definition() -> dict[str, Any]:

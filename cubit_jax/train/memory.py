@@ -14,8 +14,8 @@ from cubit_jax.model import LanguageModel, ModelConfig
 from cubit_jax.ops.devices import Target, target
 from cubit_jax.ops.flash import solve as flash_solve
 from cubit_jax.ops.loss import CHUNK
-from cubit_jax.train.cluster import gather
-from cubit_jax.train.mesh import AnyMesh
+from cubit_jax.parallel.cluster import gather
+from cubit_jax.parallel.mesh import AnyMesh
 
 _UNKNOWN = 16e9  # For a device that has no datasheet here, and does not say.
 
@@ -82,10 +82,10 @@ def _saved_per_token(config: ModelConfig, dtype: Any) -> int:
 
 def _inverses_per_token(model: LanguageModel, length: int, device: Target) -> int:
     """What one layer's solve saves on an accelerator, beyond what `xla` does. `flash` saves the most."""
-    config, solves = model.config, len(model.blocks.mixer.kinds) - 1
     if device.platform == "cpu" or model.dtype != "bfloat16":
         return 0
-    return solves * config.key_heads * (4 * flash_solve.block_size(length) + 2 * config.head_dim)
+    solves = [call for call in model.calls() if call.kind != "attention"]
+    return sum(call.heads * (4 * flash_solve.block_size(length) + 2 * call.value_dim) for call in solves)
 
 
 def needed(

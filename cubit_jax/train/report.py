@@ -10,12 +10,12 @@ from jax import Array
 
 from cubit_jax.data.corpus import Corpus
 from cubit_jax.ops import choice
-from cubit_jax.progress import progress
-from cubit_jax.train.cluster import is_leader, say
-from cubit_jax.train.metrics import Metrics
+from cubit_jax.parallel.cluster import is_leader, say
+from cubit_jax.run.metrics import Metrics
 from cubit_jax.train.peak import peak_flops
 from cubit_jax.train.start import Start
 from cubit_jax.train.step import Trainer
+from cubit_jax.util.progress import progress
 
 
 class Report:
@@ -37,7 +37,7 @@ class Report:
             f"{trainer.mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}, "
             f"{self._tokens:,} tokens a step\n{trainer.strategy}"
         )
-        if advice := choice.advice(config.model.implementation, trainer.cases[0], trainer.mesh.abstract_mesh):
+        if advice := choice.advice(config.model.implementation, trainer.cases, trainer.mesh.abstract_mesh):
             say(advice)
         self._log = self._stack.enter_context(closing(Metrics(begin.run.folder, step, confirm)))
         self._show = self._stack.enter_context(progress("step", config.train.steps, step, quiet=0))

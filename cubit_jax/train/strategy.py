@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cubit_jax.config import Config
+from cubit_jax.config.schema import Config
 from cubit_jax.model import LanguageModel
 from cubit_jax.ops.devices import target
 from cubit_jax.ops.flash.solve import block_size
+from cubit_jax.parallel.mesh import AnyMesh, row_shards
 from cubit_jax.train import memory
-from cubit_jax.train.mesh import AnyMesh, row_shards
 
 _USABLE = 0.9  # Of the memory. The rest allows for the estimate's error, and for fragmentation.
 _CPU_TOKENS = 4096  # More at once only fall out of the cache.
@@ -46,7 +46,7 @@ def footprint(config: Config, model: LanguageModel, state: Any, mesh: AnyMesh, s
 def _unrolls(config: Config, model: LanguageModel, platform: str) -> bool:
     if config.model.unroll is not None:
         return config.model.unroll
-    length, solves = config.data.seq_len, len(model.blocks.mixer.kinds) - 1
+    length, solves = config.data.seq_len, sum(call.kind != "attention" for call in model.calls())
     blocks = config.model.layers * max(solves * length / block_size(length), 1)
     return platform == "gpu" and config.train.steps >= _UNROLL_FROM_STEPS and blocks <= _UNROLL_TO_BLOCKS
 

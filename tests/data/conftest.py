@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from cubit_jax.config.data import DataConfig
 from cubit_jax.data.archives import zstd
-from cubit_jax.data.config import DataConfig
 from cubit_jax.data.corpus import open_corpus, read_tokens
 from cubit_jax.data.rules import CURRENT
 from cubit_jax.data.tokenizer import load_tokenizer

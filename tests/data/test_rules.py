@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from cubit_jax.cli import main
-from cubit_jax.data.config import Source
+from cubit_jax.config.data import Source
 from cubit_jax.data.contents import read_contents
 from cubit_jax.data.prepare import Recipe, build
 from cubit_jax.data.rules import UNRECORDED
 from cubit_jax.data.tokenizer import digest, load_tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 KNOWN = [
     ("splits", True, "44f53f538a8c02adc9b378fd", "6c0f0a9cdcabd9ad09ad9d3a"),

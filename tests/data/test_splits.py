@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from cubit_jax.cli import main
-from cubit_jax.data.config import DataConfig, Source
+from cubit_jax.config.data import DataConfig, Source
 from cubit_jax.data.contents import read_contents
 from cubit_jax.data.corpus import read_tokens
 from cubit_jax.data.rules import CURRENT
 from cubit_jax.data.tokenizer import load_tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 
 both = pytest.mark.parametrize("stream", [False, True], ids=["prepared", "streamed"])
 

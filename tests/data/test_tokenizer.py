@@ -11,7 +11,7 @@ from cubit_jax.data.corpus import HUB_FINGERPRINTS
 from cubit_jax.data.encoders import COMPILES
 from cubit_jax.data.store import read_manifest
 from cubit_jax.data.tokenizer import Tokenizer, digest, load_tokenizer
-from cubit_jax.errors import UserError
+from cubit_jax.util.errors import UserError
 from tests import vocabularies
 
 TEXT = "A naïve 核 🙂\n\tspells <|endoftext|> and </s> out.\x00\x7f"

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from cubit_jax.cli import main
-from cubit_jax.config import validate
+from cubit_jax.config.schema import validate
 from cubit_jax.data.tokenizer import load_tokenizer
 from cubit_jax.model import LanguageModel
-from cubit_jax.train import checkpoint, weights
-from cubit_jax.train.files import resolve
-from cubit_jax.train.mesh import make_mesh
-from cubit_jax.train.run import Run
+from cubit_jax.parallel.mesh import make_mesh
+from cubit_jax.run import checkpoint, weights
+from cubit_jax.run.files import resolve
+from cubit_jax.run.folder import Run
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +21,14 @@ def random_run(tmp_path_factory):
     model = {"layers": 1, "width": 16, "heads": 2, "vocab_size": 260, "implementation": "dense"}
     data = {"seq_len": 32, "path": "/private/corpus"}
     config = validate({"model": model, "data": data, "train": {"dtype": "float32"}})
-    Run.create(folder, config, load_tokenizer("bytes"), "corpus", {"validation": np.r_[256, rng.integers(0, 256, 99)]})
+    Run.create(
+        folder,
+        config,
+        load_tokenizer("bytes"),
+        1000,
+        {"corpus": "corpus"},
+        {"validation": np.r_[256, rng.integers(0, 256, 99)]},
+    )
     saver, shapes = checkpoint.Saver(folder, keep=2), LanguageModel.abstract(config.model).params()
     for step in (1, 2):
         params = jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(x.dtype), shapes)
