@@ -153,7 +153,7 @@ def _label(groups: list[Group]) -> None:
     counts = Counter(group.label for group in groups)
     for group in groups:
         if not group.label or counts[group.label] > 1:
-            group.label = f"{group.label} {group.particulars}".strip() or group.settings["model.mixer"]
+            group.label = f"{group.label} {group.particulars}".strip() or str(group.settings["model.mixer"])
 
 
 def _choose_baselines(groups: list[Group], wanted: str) -> bool:

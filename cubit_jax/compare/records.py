@@ -100,6 +100,7 @@ def _figures(kind: str, content: dict[str, Any]) -> Iterator[tuple[Measure, floa
             yield Measure("task", basis, f"{row['task']} {row['metric']}", row["fingerprint"]), row["value"]
         else:
             part = f", the last {content['last']:,} of every {content['span']:,}" if content["last"] else ""
+            part += "".join(f", with {key}={json.dumps(x)}" for key, x in content.get("applied", {}).items())
             basis = f"{row['tokens']:,} tokens of stream {content['stream'][:12]}{part}"
             yield Measure("loss", basis, int(row["length"]), content["tokenizer"]), row["loss"]
             for corpus, own in (row.get("by_corpus") or {}).items():

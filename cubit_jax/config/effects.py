@@ -6,7 +6,7 @@ from enum import Enum
 class Effect(Enum):
     IDENTITY = "makes another run, so it cannot change on resuming"
     EXPERIMENT = "changes what is learned"
-    NAME = "names data, for which a fingerprint stands"
+    NAME = "names something for which a fingerprint or another key stands"
     SPEED = "changes the result only by rounding"
     WATCHING = "changes only how the run is logged, validated or saved"
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from cubit_jax.util.errors import UserError
 
-BUILT_IN = "cubit", "attention", "deltaformer"
+BUILT_IN = "cubit", "attention", "deltaformer", "local_linear"
 GROUP = "cubit_jax.mixers"
 REGISTERED: dict[str, Any] = {}
 
@@ -46,7 +47,7 @@ def check_may_exist(name: str) -> None:
         raise unknown_mixer(name)
 
 
-def module_of(name: str) -> str | None:
-    """Where a plug-in mixer is defined, to tell someone who lacks it."""
-    module = None if name in BUILT_IN or name not in REGISTERED else REGISTERED[name].__module__
-    return None if module == "__main__" else module
+def modules_of(names: Iterable[str]) -> str | None:
+    """Where the plug-ins among these mixers are defined, as CUBIT_PLUGINS lists them, for someone who lacks them."""
+    modules = {REGISTERED[name].__module__ for name in names if name in REGISTERED and name not in BUILT_IN}
+    return ",".join(sorted(modules - {"__main__"})) or None

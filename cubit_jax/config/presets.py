@@ -19,6 +19,7 @@ _DECIDES = {
     "size": ("model.layers", "model.width", "model.heads", "optimizer.learning_rate"),
     "corpus": ("data.path", "data.text_field", "data.filter", "data.validation_path"),
 }
+_RIVALS = {"train.steps": "train.tokens", "train.tokens": "train.steps"}  # The later one sets the length.
 
 
 class Layer(NamedTuple):
@@ -144,6 +145,10 @@ def merge(layers: Sequence[Layer]) -> dict[str, Any]:
             continue
         for key in _DECIDES[layer.kind] if layer.kind else ():
             keys.pop(key, None)
+        if len(lengths := [key for key in _RIVALS if layer.keys.get(key) is not None]) > 1:
+            raise UserError("train.steps and train.tokens each set the run's length. Give only one")
+        for key in lengths:
+            keys.pop(_RIVALS[key], None)
         keys |= layer.keys
     return keys
 
@@ -177,6 +182,8 @@ def read_config(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
             place = place[parent]
         structured = re.fullmatch(r"""[\[{"'].*|[-+.\w]+""", text, re.DOTALL)
         place[leaf] = parse_yaml(text, f"the value of {key}") if structured else text
+        if key.strip() in _RIVALS and place[leaf] is not None:
+            place.pop(_RIVALS[key.strip()].removeprefix("train."), None)
         if not parents and isinstance(place[leaf], dict):  # It would replace a whole section.
             raise UserError(f"an override is written section.key=value, not {override!r}")
     return config

@@ -20,9 +20,13 @@ def in_words(error: ValidationError, suggest: Callable[[str], str], depth: int =
     """A line for each problem. A key has at most `depth` parts, and `suggest` gives a hint for one that is unknown."""
     lines = []
     for problem in error.errors():
-        key, unknown = ".".join(map(str, problem["loc"][:depth])), ("extra_forbidden", "unexpected_keyword_argument")
-        if problem["type"] in unknown and len(problem["loc"]) <= depth:
+        inner = problem["loc"][1:2] == ("rope_scaling",)  # The one key with keys of its own, outside a union.
+        key = ".".join(map(str, problem["loc"][: depth + inner]))
+        unknown = "extra_forbidden", "unexpected_keyword_argument"
+        if problem["type"] in unknown and len(problem["loc"]) <= depth + inner:
             lines.append(f"unknown key {key}; {suggest(key)}")
+        elif problem["type"] == "missing" and inner:
+            lines.append(f"{key} is required")
         elif problem["type"] == "value_error":
             lines.append(f"{key}: {problem['ctx']['error']}")
         else:

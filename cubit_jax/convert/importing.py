@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from cubit_jax.config.schema import validate
 from cubit_jax.convert.llama import llama_config, llama_params
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
+from cubit_jax.model import from_attention
 from cubit_jax.run import checkpoint
 from cubit_jax.run.files import is_run, resolve, saved_steps
 from cubit_jax.run.folder import Run, check_free_or_ours
@@ -18,7 +19,7 @@ from cubit_jax.util import hub
 from cubit_jax.util.errors import UserError
 
 
-def import_model(source: str, run_dir: str) -> Run:
+def import_model(source: str, run_dir: str, mixer: str | None = None) -> Run:
     """`source` is a folder or a hub name. Nothing is written until all of it has been read."""
     folder = resolve(run_dir)
     check_free_or_ours(folder)
@@ -37,6 +38,9 @@ def import_model(source: str, run_dir: str) -> Run:
         params = llama_params(config.model, files, lambda name: files[name].get_tensor(name))
     except (ValueError, TypeError, RecursionError, FileNotFoundError) as error:
         raise UserError(f"cannot import {source}: {error}") from None
+    if mixer == "cubit":
+        config = config.model_copy(update={"model": from_attention.as_cubit(config.model)})
+        params = from_attention.converted(params, config.model)
     folder.mkdir(parents=True, exist_ok=True)
     run = Run.create(folder, config, tokenizer, sum(x.size for x in jax.tree.leaves(params)), {}, {})
     saver = checkpoint.Saver(folder, keep=1, on_saved=run.note_checkpoint)

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from os import PathLike
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Perplexity:
     perplexity: float
     bits_per_byte: float | None
     tokens: int
-    mean_context: float  # Tokens that a target could really see.
+    mean_context: float  # Tokens that a target could really see, counting one window for each layer.
     standard_error: float | None  # Of the loss.
     by_position: list[dict[str, float]]  # The loss and tokens of the window's targets `first` to `last`, from 1.
     by_corpus: dict[str, dict[str, float]]  # The loss, perplexity and tokens of each corpus of a mixture.
@@ -98,6 +98,7 @@ def keep_perplexities(
     stream: np.ndarray,
     last: int | None,
     results: Sequence[Perplexity],
+    applied: Mapping[str, Any] = {},
 ) -> None:
     lengths = sorted(result.length for result in results)
     scored = {
@@ -105,6 +106,7 @@ def keep_perplexities(
         "tokenizer": trained.tokenizer.fingerprint,
         "last": last,
         "span": lengths[-1],
+        **({"applied": applied} if applied else {}),
     }
     content = {"data": data or "validation", **scored, "results": [vars(result) for result in results]}
     keep(run, "perplexity", trained.step, trained.weights, [scored, lengths], content)
@@ -127,12 +129,14 @@ def _at_length(
     by_block, by_octave = np.zeros((2, min(BLOCKS, total))), np.zeros((2, octaves[-1] + 1))
     of_corpora = np.zeros((2, max(len(ends), 1)))
     size, context, done = 0, 0, 0
+    reach = 1 + sum((layer.windows[0] or length) - 1 for layer in trained.config.model.each_layer)
     with progress(f"length {length}: window", len(starts)) if is_leader() else nullcontext(lambda _: None) as update:
         for losses in score(trained.model, trained.mesh, eot, stream, starts, length, last, batch_size):
             inputs = starts[done : done + len(losses), None] + offsets
             real = (inputs + 1 < len(stream))[:, scored]
             begins = (stream.take(inputs, mode="clip") == eot) & trained.config.model.mask_documents
             seen = offsets + 1 - np.maximum.accumulate(begins * offsets, axis=1)
+            seen = np.minimum(seen, reach)
             _tally(by_octave, np.broadcast_to(octaves[scored], real.shape)[real], losses[real])
             order = done * (last or length) + np.flatnonzero(real)
             _tally(by_block, order * by_block.shape[1] // total, losses[real])

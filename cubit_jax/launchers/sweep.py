@@ -42,6 +42,8 @@ class Evaluation(Section):
     max_tokens: PositiveInt | None = None
     last: PositiveInt | None = None
     data: str | None = None
+    window: PositiveInt | None = None
+    rope_scaling: str | None = None
 
     def options(self) -> list[str]:
         values = self.model_dump() | {"lengths": ",".join(map(str, self.lengths))}

@@ -4,6 +4,7 @@ from cubit_jax.config.model import ModelConfig
 from cubit_jax.model.context import Context
 from cubit_jax.model.language_model import Block, LanguageModel
 from cubit_jax.model.layers import linear
+from cubit_jax.model.local_linear import LocalLinear
 from cubit_jax.model.mixers import Attention, Cubit, DeltaFormer, register_mixer
 from cubit_jax.model.roles import Role
 
@@ -14,6 +15,7 @@ __all__ = [
     "Cubit",
     "DeltaFormer",
     "LanguageModel",
+    "LocalLinear",
     "ModelConfig",
     "Role",
     "linear",

@@ -15,7 +15,7 @@ from cubit_jax.ops.keys import kernel_keys
 class Cache(NamedTuple):
     """One layer's, in the order in which its mixer calls the context."""
 
-    slots: list[Array]  # Each is [batch, heads, time, dim].
+    slots: list[Array]  # Each is a ring of [batch, heads, size, dim], which holds token t at t mod size.
     states: list[Any]  # Of recurrences.
 
 
@@ -66,7 +66,7 @@ class Prefill(_Recording):
 
 
 class Step(_Recording):
-    """Mixes the token at slot `index` with those of `cache` from `start`, where each row's document begins."""
+    """Mixes the token at `index` with those of `cache` from `start`, where each row's document begins."""
 
     def __init__(self, config: ModelConfig, positions: Array, cache: Cache, start: Array, index: Array) -> None:
         super().__init__(config, positions[:, None])
@@ -75,8 +75,11 @@ class Step(_Recording):
     def _average(self, q: Array, k: Array, keys: int, values: int, itself: bool = True) -> tuple[Array, Array]:
         """With p one row of a softmax: the sum of p_j u_j over earlier tokens, and the token's own p."""
         earlier_k, earlier_u, k = self._cache.slots[keys], self._cache.slots[values], k.swapaxes(1, 2)
-        time = jnp.arange(earlier_k.shape[2] + 1)  # The last is the token itself.
-        visible = jnp.where(time == time[-1], itself, (self._start[:, None] <= time) & (time < self._index))
+        size, first = earlier_k.shape[2], self._start
+        if self.window:
+            first = jnp.maximum(first, self._index + 1 - self.window)
+        time = self._index - 1 - (self._index - 1 - jnp.arange(size)) % size  # Of the token that each place holds.
+        visible = jnp.pad(first[:, None] <= time, ((0, 0), (0, 1)), constant_values=itself)  # The last is itself.
         grouped = q.reshape(*k.shape[:2], -1, q.shape[-1]).astype(k.dtype)
         scores = jnp.concatenate([dot("bhgd,bhtd->bhgt", grouped, each) for each in (earlier_k, k)], axis=-1)
         p = jax.nn.softmax(scores, where=visible[:, None, None])
@@ -105,7 +108,9 @@ class Step(_Recording):
         kept, wanted = self._cache.slots[self._slot(x)], self._index - steps
         if steps == 0:
             return x
-        earlier = jax.lax.dynamic_index_in_dim(kept, jnp.maximum(wanted, 0), axis=2, keepdims=False).reshape(x.shape)
+        if self.window and steps > self.window:
+            raise ValueError(f"it shifts by {steps} tokens, but its cache holds a window of {self.window}")
+        earlier = jax.lax.dynamic_index_in_dim(kept, wanted % kept.shape[2], axis=2, keepdims=False).reshape(x.shape)
         return where_rows(wanted >= self._start, earlier, jnp.zeros_like(x))
 
     def recur(self, function: Recurrence, initial: Any, inputs: Any) -> Any:

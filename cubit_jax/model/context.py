@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from cubit_jax import ops
 from cubit_jax.config.model import ModelConfig
+from cubit_jax.config.rope import frequencies
 from cubit_jax.ops.api import document_starts
 from cubit_jax.ops.common import IN_PLACE_OF_PRODUCT, Kind
 
@@ -30,29 +31,34 @@ class Context:
     """One layer's view of whole sequences. Mixers reach other tokens only through these methods."""
 
     def __init__(self, config: ModelConfig, positions: Array, segment_ids: Array | None = None) -> None:
-        """`positions` is [time] or [batch, time]."""
-        self.segment_ids, self.implementation = segment_ids, config.implementation
-        frequencies = config.rope_base ** -np.linspace(0, 1, config.head_dim // 2, endpoint=False)
-        angles = positions[..., None, None, None] * frequencies.astype(np.float32)
-        self.cos, self.sin = jnp.cos(angles), jnp.sin(angles) * np.array([[-1], [1]], np.float32)
+        """`positions` is [time] or [batch, time]. `config` is that of one layer."""
+        if isinstance(config.window, tuple):
+            raise ValueError("one layer has one window, and not a list: see ModelConfig.each_layer")
+        self.segment_ids, self.implementation, self.window = segment_ids, config.implementation, config.window
+        self._rotates, scaling = config.positions == "rope", config.rope_scaling
+        speeds = frequencies(config.head_dim, config.rope_base, scaling).astype(np.float32)
+        angles, gain = positions[..., None, None, None] * speeds, scaling.gain if scaling else 1
+        self.cos, self.sin = jnp.cos(angles) * gain, jnp.sin(angles) * np.array([[-gain], [gain]], np.float32)
         self.largest = jnp.zeros(())
         """The largest magnitude among the coefficients that were averaged."""
 
     def rotate(self, x: Array) -> Array:
         """RoPE, pairing each channel of a head's first half with its like in the second."""
+        if not self._rotates:
+            return x
         halves = x.reshape(*x.shape[:-1], 2, -1)
         rotated = halves * self.cos + jnp.flip(halves, -2) * self.sin
         return checkpoint_name(rotated.reshape(x.shape).astype(x.dtype), IN_PLACE_OF_PRODUCT)
 
     def attention(self, q: Array, k: Array, u: Array) -> Array:
         self.largest = jnp.maximum(self.largest, jnp.abs(u).max().astype(jnp.float32))
-        return ops.attention(q, k, u, self.segment_ids, self.implementation)
+        return ops.attention(q, k, u, self.segment_ids, self.implementation, self.window)
 
     def krr_solve(self, r: Array, rhs: Array, scale: Array, ridge: Array) -> Array:
-        return ops.krr_solve(r, rhs, scale, ridge, self.segment_ids, self.implementation)
+        return ops.krr_solve(r, rhs, scale, ridge, self.segment_ids, self.implementation, self.window)
 
     def delta_solve(self, q: Array, k: Array, v: Array, beta: Array) -> Array:
-        return ops.delta_solve(q, k, v, beta, self.segment_ids, self.implementation)
+        return ops.delta_solve(q, k, v, beta, self.segment_ids, self.implementation, self.window)
 
     def shift(self, x: Array, steps: int = 1) -> Array:
         """`x`, of [batch, time, ...], as it was `steps` tokens earlier. It is zero before a document's start."""
@@ -87,6 +93,7 @@ class Call(NamedTuple):
     heads: int
     key_dim: int
     value_dim: int
+    window: int | None
 
 
 class Listing(Context):
@@ -97,7 +104,7 @@ class Listing(Context):
         self.calls: list[Call] = []
 
     def _note(self, kind: Kind, q: Array, v: Array) -> Array:
-        self.calls.append(Call(kind, v.dtype.name, q.shape[2], q.shape[3], v.shape[3]))
+        self.calls.append(Call(kind, v.dtype.name, q.shape[2], q.shape[3], v.shape[3], self.window))
         return jnp.zeros((*q.shape[:3], v.shape[3]), v.dtype)
 
     def attention(self, q: Array, k: Array, u: Array) -> Array:

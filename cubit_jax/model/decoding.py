@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cubit_jax.config.model import ModelConfig
 from cubit_jax.config.plugins import BUILT_IN
+from cubit_jax.model import stacks
 from cubit_jax.model.caching import Cache, Prefill, Step
 from cubit_jax.model.language_model import Block, LanguageModel
 from cubit_jax.model.roles import Role
@@ -26,25 +28,45 @@ def bucket(size: int, least: int = 32) -> int:
     return size + -size % step
 
 
-def _widen(cache: Cache, size: int) -> Cache:
-    return cache._replace(slots=[jnp.pad(x, ((0, 0), (0, 0), (0, size - x.shape[2]), (0, 0))) for x in cache.slots])
+def _resized(caches: list[Cache], config: ModelConfig, size: int) -> list[Cache]:
+    """Rings with room for `size` tokens, or for their layer's window. A ring that has wrapped never grows."""
+
+    def ring(x: Array, window: int | None) -> Array:
+        held, wanted = x.shape[2], min(size, bucket(window or size))
+        if held <= wanted:
+            return jnp.pad(x, ((0, 0), (0, 0), (0, wanted - held), (0, 0)))
+        return jnp.roll(x[:, :, held - wanted :], held % wanted, axis=2)
+
+    pairs = zip(caches, config.each_layer, strict=True)
+    return [cache._replace(slots=[ring(x, layer.windows[0]) for x in cache.slots]) for cache, layer in pairs]
 
 
 @partial(jax.jit, static_argnames="size")
 def _prefill(
     model: LanguageModel, tokens: Array, positions: Array, segment_ids: Array, size: int
 ) -> tuple[Array, list[Cache]]:
-    def layer(x: Array, block: Block) -> tuple[Array, Cache]:
-        context = Prefill(model.config, positions, segment_ids)
+    def layer(config: ModelConfig, x: Array, block: Block) -> tuple[Array, Cache]:
+        context = Prefill(config, positions, segment_ids)
         return block(x, context=context), context.recorded()
 
-    x, caches = lax.scan(layer, model.embed(tokens), model.blocks)
-    return model.logits(model.norm(x[:, -1])), [_widen(cache, size) for cache in _unstack(caches, model.config.layers)]
+    x, caches = stacks.scan(layer, model.embed(tokens), model.stacks, model.config)
+    return model.logits(model.norm(x[:, -1])), _resized(stacks.in_order(caches, model.config), model.config, size)
 
 
-@partial(jax.jit, static_argnums=1)
-def _unstack(stack: Any, layers: int) -> list[Any]:
-    return [jax.tree.map(lambda x, i=i: x[i], stack) for i in range(layers)]
+@jax.jit
+def _rounded(model: LanguageModel) -> tuple[LanguageModel, list[Block]]:
+    """With its matrices in the compute type, and its blocks apart.
+
+    A scan would copy each layer's weights and cache out of their stacks, for every token.
+    """
+
+    def rounded(x: Array, role: Role) -> Array:
+        return x if role is Role.OTHER else x.astype(model.dtype)
+
+    model = model.with_params(jax.tree.map(rounded, model.params(), model.roles()))
+    blocks = stacks.unstacked(model.stacks, model.config)
+    del model.blocks
+    return model, blocks
 
 
 @partial(jax.jit, static_argnames="structure")
@@ -54,14 +76,14 @@ def _step(
     """The logits, and each layer's new entries."""
     model, blocks = jax.tree.unflatten(structure, weights)
 
-    @jax.jit  # Traced once for all layers.
-    def layer(x: Array, block: Block, cache: Cache) -> tuple[Array, Cache]:
-        context = Step(model.config, index - first, cache, start, index)
+    @partial(jax.jit, static_argnums=0)  # Traced once for all like layers.
+    def layer(config: ModelConfig, x: Array, block: Block, cache: Cache) -> tuple[Array, Cache]:
+        context = Step(config, index - first, cache, start, index)
         return block(x, context=context), context.recorded()
 
     x, entries = model.embed(tokens[:, None]), []
-    for block, cache in zip(blocks, caches, strict=True):
-        x, new = layer(x, block, cache)
+    for config, block, cache in zip(model.config.each_layer, blocks, caches, strict=True):
+        x, new = layer(config, x, block, cache)
         entries.append(new)
     return model.logits(model.norm(x[:, 0])), entries
 
@@ -69,7 +91,10 @@ def _step(
 @partial(jax.jit, donate_argnames="caches")
 def _write(caches: list[Cache], entries: list[Cache], index: Array) -> list[Cache]:
     """In place. XLA copies a cache that one program both reads and writes."""
-    update = partial(lax.dynamic_update_slice_in_dim, start_index=index, axis=2)
+
+    def update(ring: Array, entry: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(ring, entry, index % ring.shape[2], axis=2)
+
     pairs = zip(caches, entries, strict=True)
     return [Cache(jax.tree.map(update, cache.slots, new.slots), new.states) for cache, new in pairs]
 
@@ -98,19 +123,14 @@ class Decoder:
         self._start = (begins * np.arange(self._index)).max(axis=1)
         self._size = self._index + bucket(room, 128)
         self.logits, self._caches = _prefill(model, tokens, positions, begins.cumsum(axis=1), self._size)
-        # A scan would copy each layer's weights and cache out of their stacks, for every token.
-        blocks = _unstack(model.blocks, model.config.layers)
-        leaves, self._structure = jax.tree.flatten((model, blocks))
-        roles = model.roles()
-        each = jax.tree.leaves((roles, [roles["blocks"]] * len(blocks)))
-        rounded = [x.ndim == 2 and role is not Role.OTHER for x, role in zip(leaves, each, strict=True)]
-        self._weights = [x.astype(model.dtype) if rounds else x for x, rounds in zip(leaves, rounded, strict=True)]
+        self._config = model.config
+        self._weights, self._structure = jax.tree.flatten(_rounded(model))
 
     def step(self, tokens: Sequence[int] | np.ndarray) -> Array:
         tokens = np.asarray(tokens, np.int32)
         if self._index == self._size:
             self._size *= 2
-            self._caches = [_widen(cache, self._size) for cache in self._caches]
+            self._caches = _resized(self._caches, self._config, self._size)
         self._start = np.where(tokens == self._eot, self._index, self._start)
         self.logits, entries = _step(
             self._structure, self._weights, self._caches, tokens, self._index, self._first, self._start
@@ -144,7 +164,7 @@ def decoding_error(model: LanguageModel) -> float:
 
 def check_uses_its_context(model: LanguageModel) -> None:
     """A cache, or a tree of prefixes, is right only if the mixer reaches other tokens through its `Context` alone."""
-    if model.config.mixer in BUILT_IN or model in _TRIED:
+    if set(model.config.mixers) <= set(BUILT_IN) or model in _TRIED:
         return
     try:
         error = decoding_error(model)

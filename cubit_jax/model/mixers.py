@@ -50,10 +50,14 @@ class Attention(nnx.Module):
 
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.q = linear(config, config.width, config.width, dtype, rngs)
-        self.k = linear(config, config.width, config.key_heads * config.head_dim, dtype, rngs)
-        self.v = linear(config, config.width, config.key_heads * config.head_dim, dtype, rngs)
-        self.out = linear(config, config.width, config.width, dtype, rngs, Role.OUTPUT)
+        inner, shared, bias = config.heads * config.head_dim, config.key_heads * config.head_dim, config.qkv_bias
+        self.q = linear(config, config.width, inner, dtype, rngs, bias=bias)
+        self.k = linear(config, config.width, shared, dtype, rngs, bias=bias)
+        self.v = linear(config, config.width, shared, dtype, rngs, bias=bias)
+        self.out = linear(config, inner, config.width, dtype, rngs, Role.OUTPUT)
+        if config.qk_norm:
+            self.q_norm = nnx.RMSNorm(config.head_dim, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs)
+            self.k_norm = nnx.RMSNorm(config.head_dim, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs)
 
     def __call__(
         self, x: Tokens, segment_ids: Int[Array, "batch time"] | None = None, *, context: Context | None = None
@@ -61,9 +65,14 @@ class Attention(nnx.Module):
         if context is not None and segment_ids is not None and segment_ids is not context.segment_ids:
             raise ValueError("a context has segment_ids of its own: give them to the Context, and not beside it")
         context = context or Context(self.config, jnp.arange(x.shape[1]), segment_ids)
-        q, k = context.rotate(self.split(self.q(x))), context.rotate(self.split(self.k(x)))
-        u = self.coefficients(context, x, q, k, self.split(self.v(x)))
-        return self.out(context.attention(q, k, u).reshape(x.shape))
+        q, k = self.split(self.q(x)), self.split(self.k(x))
+        if self.config.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        z = self.mix(context, x, context.rotate(q), context.rotate(k), self.split(self.v(x)))
+        return self.out(z.reshape(*x.shape[:2], -1))
+
+    def mix(self, context: Context, x: Array, q: Array, k: Array, v: Array) -> Array:
+        return context.attention(q, k, self.coefficients(context, x, q, k, v))
 
     def split(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], -1, self.config.head_dim)

@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Int
 
 from cubit_jax.config.model import ModelConfig
+from cubit_jax.model import stacks
 from cubit_jax.model.context import Context, Recurrence
 from cubit_jax.model.language_model import Block, LanguageModel
 from cubit_jax.ops.partition import on_cpu
@@ -63,15 +64,15 @@ class _Paths(Context):
 def score_trees(model: LanguageModel, trees: Trees) -> tuple[Array, Array]:
     """Each target's log-probability, and whether it is the likeliest token."""
 
-    def layer(x: Array, block: Block) -> tuple[Array, None]:
-        return block(x, context=_Paths(model.config, trees)), None
+    def layer(config: ModelConfig, x: Array, block: Block) -> tuple[Array, None]:
+        return block(x, context=_Paths(config, trees)), None
 
     def score(column: tuple[Array, Array]) -> tuple[Array, Array]:
         logits, targets = model.logits(column[0]), column[1]
         picked = jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0]
         return picked - jax.nn.logsumexp(logits, axis=1), picked == logits.max(axis=1)
 
-    x, _ = jax.lax.scan(layer, model.embed(trees.tokens), model.blocks)
+    x, _ = stacks.scan(layer, model.embed(trees.tokens), model.stacks, model.config)
     hidden = model.norm(jnp.take_along_axis(x, trees.scored[..., None], axis=1))
     values, greedy = jax.lax.map(score, (hidden.swapaxes(0, 1), trees.targets.T), batch_size=256 if on_cpu() else 4096)
     return values.T, greedy.T

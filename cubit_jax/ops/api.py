@@ -18,7 +18,7 @@ from cubit_jax.ops.partition import mesh_of
 Heads = Float[Array, "batch time heads dim"]
 Segments = Int[Array, "batch time"] | None
 
-_jit = partial(jax.jit, static_argnames="implementation")
+_jit = partial(jax.jit, static_argnames=("implementation", "window"))
 
 
 @_jit
@@ -29,13 +29,14 @@ def krr_solve(
     ridge: Float[Array, " heads"] | float,
     segment_ids: Segments = None,
     implementation: Implementation = "auto",
+    window: int | None = None,
 ) -> Heads:
     """Solve (P + ridge I) u = rhs, where P_ij = softmax_{j <= i}(scale r_i . r_j / |r_j|) and scale > 0."""
     _check(r=r, rhs=rhs)
     for name, value in (("scale", scale), ("ridge", ridge)):
         if jnp.shape(value) not in ((), r.shape[2:3]):
             raise ValueError(f"{name} must be [heads] = {r.shape[2:3]}, not {jnp.shape(value)}")
-    return _mix("krr", r, kernel_keys(r, scale), rhs, jnp.reshape(ridge, (-1, 1)), segment_ids, implementation)
+    return _mix("krr", r, kernel_keys(r, scale), rhs, jnp.reshape(ridge, (-1, 1)), segment_ids, implementation, window)
 
 
 @_jit
@@ -46,24 +47,30 @@ def delta_solve(
     beta: Float[Array, "batch time heads"],
     segment_ids: Segments = None,
     implementation: Implementation = "auto",
+    window: int | None = None,
 ) -> Heads:
     """DeltaFormer's u_i = v_i - beta_i sum_{j < i} softmax_{j < i}(q_i . k_j / sqrt(dim)) u_j."""
     _check(q=q, k=k, v=v)
     if beta.shape != q.shape[:3]:
         raise ValueError(f"beta must be [batch, time, heads] = {q.shape[:3]}, not {beta.shape}")
-    return _mix("delta", _scaled(q, v), k, v, beta[..., None], segment_ids, implementation)
+    return _mix("delta", _scaled(q, v), k, v, beta[..., None], segment_ids, implementation, window)
 
 
 @_jit
 def attention(
-    q: Heads, k: Heads, v: Heads, segment_ids: Segments = None, implementation: Implementation = "auto"
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    segment_ids: Segments = None,
+    implementation: Implementation = "auto",
+    window: int | None = None,
 ) -> Heads:
     """Causal softmax attention. `k` and `v` may have fewer heads, each serving adjacent heads of `q`."""
     _check(k=k, v=v)
     if q.ndim == 4 and q.shape[2] % k.shape[2] == 0:
         k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     _check(q=q, k=k)
-    return _mix("attention", _scaled(q, v), k, v, jnp.zeros(()), segment_ids, implementation)
+    return _mix("attention", _scaled(q, v), k, v, jnp.zeros(()), segment_ids, implementation, window)
 
 
 def _scaled(q: Array, v: Array) -> Array:
@@ -87,10 +94,27 @@ def document_starts(segment_ids: Array) -> Array:
     return lax.cummax(jnp.where(changed, jnp.arange(segment_ids.shape[1]), 0), axis=1)
 
 
+def cutting(window: int | None, length: int) -> int | None:
+    """`window`, if it hides any token in a sequence of this length."""
+    return window if window and window < length else None
+
+
 def _mix(
-    kind: Kind, q: Array, k: Array, v: Array, coef: Array, segment_ids: Segments, implementation: Implementation
+    kind: Kind,
+    q: Array,
+    k: Array,
+    v: Array,
+    coef: Array,
+    segment_ids: Segments,
+    implementation: Implementation,
+    window: int | None,
 ) -> Array:
-    """Hand a back end operands in `v`'s type, with a coefficient and a document start for every row."""
+    """Hand a back end operands in `v`'s type, with a coefficient and a start for every row.
+
+    A row starts where its document does, or later if `window` is set: it then sees itself and `window` - 1 tokens.
+    """
+    if window is not None and window < 1:
+        raise ValueError(f"window must be 1 or more, not {window}")
     if q.shape != k.shape:
         raise ValueError(f"queries {q.shape} and keys {k.shape} must have the same shape")
     rows = jnp.zeros_like(wide(v[..., :1]))
@@ -99,14 +123,17 @@ def _mix(
         if segment_ids.shape != q.shape[:2]:
             raise ValueError(f"segment_ids must be [batch, time] = {q.shape[:2]}, not {segment_ids.shape}")
         start = document_starts(segment_ids)[..., None, None] + rows.astype(jnp.int32)
+    if window := cutting(window, q.shape[1]):
+        earliest = jnp.arange(q.shape[1], dtype=jnp.int32)[:, None, None] - (window - 1)
+        start = jnp.maximum(rows.astype(jnp.int32) if start is None else start, earliest)
     case = backends.Case(
         kind,
         v.dtype.name,
         dim=q.shape[-1],
         length=q.shape[1],
         packed=start is not None,
-        other_value_dim=q.shape != v.shape,
+        window=window,
         checked_shard_map=bool(jax.typeof(v).manual_axis_type.varying),
     )
     operands = Operands(q.astype(v.dtype), k.astype(v.dtype), v, rows + coef.astype(rows.dtype), start)
-    return backends.mix(choose(implementation, case, mesh_of(v)), kind, operands)
+    return backends.mix(choose(implementation, case, mesh_of(v)), kind, operands, window)

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from cubit_jax.ops import dense, flash, xla
@@ -25,7 +26,7 @@ class Case:
     dim: int
     length: int
     packed: bool
-    other_value_dim: bool = False  # The values' heads are not the size of the keys'.
+    window: int | None = None  # A call that has one counts as packed.
     checked_shard_map: bool = False  # The caller is in a `shard_map` that checks which axes arrays vary along.
 
 
@@ -33,8 +34,6 @@ def unmet_need(name: str, case: Case, device: Target) -> str | None:
     """What back end `name` needs and does not have, in words."""
     if name in ("dense", "xla") or (name == "flash" and device.platform == "cpu"):
         return None
-    if case.other_value_dim:
-        return "keys and values of the same shape"
     return _flash_need(case, device) if name == "flash" else _mosaic_gpu_need(case, device)
 
 
@@ -43,6 +42,8 @@ def _flash_need(case: Case, device: Target) -> str | None:
     if device.platform == "tpu":
         if case.dtype != "bfloat16" or case.dim % 64:
             return f"bfloat16 heads of a size that 64 divides, {heads}"
+        if case.window:
+            return "no window on a TPU"
         return "a shard_map with check_vma=False on a TPU" if case.checked_shard_map else None
     if device.capability < 8:
         return f"a TPU, or an NVIDIA GPU from Ampere on, not {device.kind}"
@@ -61,14 +62,25 @@ def _mosaic_gpu_need(case: Case, device: Target) -> str | None:
     return None
 
 
-def mix(name: str, kind: Kind, x: Operands) -> Array:
+def mix(name: str, kind: Kind, x: Operands, window: int | None = None) -> Array:
     """Run back end `name` on each device's own batch rows and heads. Kernels load late, as Pallas is slow to import."""
     function: Any
     if name == "flash":
         kernel = import_module(f"cubit_jax.ops.flash.{_FLASH_KERNELS[target(mesh_of(x.v)).platform]}").KERNEL
-        function = partial(flash.mix, kernel)
+        function = partial(flash.mix, kernel.within(window), kind)
     elif name == "mosaic_gpu":
-        function = import_module("cubit_jax.ops.mosaic.mixing").mix
+        function = partial(import_module("cubit_jax.ops.mosaic.mixing").mix, kind)
     else:
-        function = dense.mix if name == "dense" else xla.mix
-    return per_shard(partial(function, kind), x, inner=2, kernel=name not in ("dense", "xla"))
+        function = partial(dense.mix, kind) if name == "dense" else partial(xla.mix, kind, window=window)
+    is_kernel = name not in ("dense", "xla")
+    if is_kernel and x.v.shape != x.q.shape:
+        function = partial(_as_more_heads, function)
+    return per_shard(function, x, inner=2, kernel=is_kernel)
+
+
+def _as_more_heads(function: Any, q: Array, k: Array, v: Array, coef: Array, start: Array | None) -> Array:
+    """A kernel's values are as wide as its keys. Columns do not mix, so others are cut into heads of that size."""
+    dim, wanted = q.shape[-1], v.shape[-1]
+    v = jnp.pad(v, [(0, 0)] * 3 + [(0, -wanted % dim)])
+    q, k, coef, start = jax.tree.map(lambda x: x.repeat(v.shape[-1] // dim, axis=2), (q, k, coef, start))
+    return function(q, k, v.reshape(q.shape), coef, start).reshape(v.shape)[..., :wanted]

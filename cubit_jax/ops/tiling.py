@@ -29,13 +29,13 @@ class Tiling:
     heads: int  # by this many heads. Groups run one after another.
 
     @classmethod
-    def choose(cls, batch: int, length: int, heads: int) -> Self:
+    def choose(cls, batch: int, length: int, heads: int, window: int | None = None) -> Self:
         """Tiles that stay in cache on a CPU; on an accelerator, few and wide, over all heads at once."""
-        shape = batch, length, heads
+        shape, seen = (batch, length, heads), window or length
         if not on_cpu():
             widest = 2 ** int(math.log2(_ACCELERATOR_SCORES / (batch * heads)) / 2)
-            return cls(shape, _even_tile(length, min(max(widest, 256), 2048), 128), batch, heads)
-        tile = _even_tile(length, 64 if length <= 512 else 128 if length <= 1024 else 256, 16)
+            return cls(shape, _even_tile(length, min(max(min(widest, window or widest), 256), 2048), 128), batch, heads)
+        tile = _even_tile(length, 64 if seen <= 512 else 128 if seen <= 1024 else 256, 16)
         group = _nearest_divisor(heads, _CPU_SCORES / tile**2)
         return cls(shape, tile, _nearest_divisor(batch, _CPU_SCORES / tile**2 / group), group)
 

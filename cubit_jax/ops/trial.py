@@ -36,14 +36,15 @@ def sample(case: Case, batch: int, heads: int, seed: int = 0) -> tuple[Operands,
         time = np.arange(case.length, dtype=np.int32)
         begins = rng.random(shape[:2]) < 3 / case.length
         begins[0] = (time == 1) | (time == case.length - 3)
-        start = np.maximum.accumulate(begins * time, axis=1)[..., None, None].repeat(heads, 2)
+        start = np.maximum(np.maximum.accumulate(begins * time, axis=1), time + 1 - (case.window or case.length))
+        start = start[..., None, None].repeat(heads, 2)
     arrays: Any = [x.astype(jnp.dtype(case.dtype)) for x in (q, k, v)] + [coef.astype(np.float32), start]
     return Operands(*arrays), cotangent.astype(jnp.dtype(case.dtype))
 
 
-def results(name: str, kind: Kind, x: Operands, cotangent: Array) -> Results:
+def results(name: str, kind: Kind, x: Operands, cotangent: Array, window: int | None = None) -> Results:
     """Back end `name`'s values, and every gradient."""
-    out, pull = jax.vjp(lambda q, k, v, coef: backends.mix(name, kind, Operands(q, k, v, coef, x.start)), *x[:4])
+    out, pull = jax.vjp(lambda *four: backends.mix(name, kind, Operands._make((*four, x.start)), window), *x[:4])
     dq, dk, dv, dcoef = pull(cotangent)
     return {"values": out, "dq": dq, "dk": dk, "dv": dv} | ({} if kind == "attention" else {"dcoef": dcoef})
 
@@ -77,7 +78,8 @@ def fault(name: str, case: Case, device: Any) -> str | None:
     It tries a short case with the same heads and every sort of kernel call that `case` makes.
     """
     dtype = "bfloat16" if case.dtype == "bfloat16" else "float32"
-    return _fault(name, Case(case.kind, dtype, case.dim, 512 if case.length <= 2048 else 2304, case.packed), device)
+    length, window = 512 if case.length <= 2048 else 2304, case.window and min(case.window, 200)
+    return _fault(name, Case(case.kind, dtype, case.dim, 1024 if window else length, case.packed, window), device)
 
 
 @cache
@@ -86,7 +88,9 @@ def _fault(name: str, case: Case, device: Any) -> str | None:
     with jax.set_mesh(Mesh([device], ("trial",))):
         want = compiled(reference, "dense", case.kind, *arrays)(*arrays)
         try:
-            error, whose = worst_error(compiled(results, name, case.kind, *arrays)(*arrays), want)
+            error, whose = worst_error(
+                compiled(partial(results, window=case.window), name, case.kind, *arrays)(*arrays), want
+            )
         except Exception as exception:  # Kernels fail in many ways: in tracing, in compiling and on the device.
             first_line = str(exception).strip().partition("\n")[0]
             return f"it raised {type(exception).__name__}: {first_line:.300}"

@@ -141,26 +141,29 @@ def _add(sums: Array, block: Array, term: Array) -> Array:
     return lax.dynamic_update_index_in_dim(sums, sums[block] + term, block, 0)
 
 
-def _sweep(sweep: Callable[..., Any], kind: Kind, x: Operands, *more: Any) -> Any:
-    tiling = Tiling.choose(*x.q.shape[:3])
+def _sweep(sweep: Callable[..., Any], kind: Kind, tiling: Tiling, x: Operands, *more: Any) -> Any:
     padded = jax.tree.map(partial(pad_time, unit=tiling.tile), (x, *more))
     return jax.tree.map(tiling.unpad, sweep(kind, tiling, *padded))
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def mix(kind: Kind, q: Array, k: Array, v: Array, coef: Array, start: Array | None) -> Array:
-    """`dense.mix` in memory linear in length."""
-    return _sweep(_forward, kind, Operands(q, k, v, coef, start)).out
+def mix(kind: Kind, q: Array, k: Array, v: Array, coef: Array, start: Array | None, window: int | None = None) -> Array:
+    """`dense.mix` in memory linear in length. `window` is already in `start`, and only sizes the tiles."""
+    batch, length, heads, _ = q.shape
+    return _mix(kind, Tiling.choose(batch, length, heads, window), Operands(q, k, v, coef, start))
 
 
-def _mix_forward(kind: Kind, *operands: Any) -> tuple[Array, tuple[Operands, Result]]:
-    x = Operands(*operands)
-    result = jax.tree.map(partial(checkpoint_name, name=SAVED), _sweep(_forward, kind, x))
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _mix(kind: Kind, tiling: Tiling, x: Operands) -> Array:
+    return _sweep(_forward, kind, tiling, x).out
+
+
+def _mix_forward(kind: Kind, tiling: Tiling, x: Operands) -> tuple[Array, tuple[Operands, Result]]:
+    result = jax.tree.map(partial(checkpoint_name, name=SAVED), _sweep(_forward, kind, tiling, x))
     return result.out, (x, result)
 
 
-def _mix_backward(kind: Kind, saved: tuple[Operands, Result], cotangent: Array) -> tuple[Any, ...]:
-    return tuple(_sweep(_backward, kind, *saved, cotangent))
+def _mix_backward(kind: Kind, tiling: Tiling, saved: tuple[Operands, Result], cotangent: Array) -> tuple[Operands]:
+    return (_sweep(_backward, kind, tiling, *saved, cotangent),)
 
 
-mix.defvjp(_mix_forward, _mix_backward)
+_mix.defvjp(_mix_forward, _mix_backward)

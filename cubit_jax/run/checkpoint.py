@@ -189,7 +189,7 @@ class _Saving(threading.Thread):
 
 
 class Saver:
-    """Keeps the latest `keep` checkpoints, and those at multiples of any of `milestones`.
+    """Keeps the latest `keep` checkpoints, those at multiples of any of `milestones`, and those of the steps `also`.
 
     `on_saved` gets the step and the weights' fingerprint of each checkpoint that is whole, on the caller's thread.
     """
@@ -200,12 +200,14 @@ class Saver:
         keep: int,
         milestones: Sequence[int] = (),
         on_saved: Callable[[int, str], None] = lambda step, weights: None,
+        also: Sequence[int] = (),
     ) -> None:
         policies = ocp.training.preservation_policies
         self._folder = run / "checkpoints"
         self._on_saved = on_saved
         self._saving: _Saving | None = None
-        kept: Any = policies.AnyPreservationPolicy([policies.LatestN(keep), *map(policies.EveryNSteps, milestones)])
+        rules: Any = [policies.LatestN(keep), policies.CustomSteps(also), *map(policies.EveryNSteps, milestones)]
+        kept: Any = policies.AnyPreservationPolicy(rules)
         self._orbax = ocp.training.Checkpointer(
             self._folder,
             context=_context(run),

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from cubit_jax.config.effects import Effect
-from cubit_jax.config.plugins import module_of
+from cubit_jax.config.plugins import modules_of
 from cubit_jax.config.schema import Config, effect_of, validate
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
 from cubit_jax.model.language_model import Params
@@ -53,7 +53,7 @@ def write(folder: epath.Path, params: Params, config: Config, tokenizer: Tokeniz
     if not config.model.options:
         del sections["model"]["options"]
     facts = {"step": step, "sha256": hashlib.sha256(content).hexdigest(), "tokenizer": tokenizer.fingerprint}
-    if plugin := module_of(config.model.mixer):
+    if plugin := modules_of(config.model.mixers):
         facts["plugin"] = plugin
     folder.mkdir(parents=True, exist_ok=True)
     # First, so that an interrupted export is known as ours, and as incomplete.

@@ -13,7 +13,7 @@ import yaml
 from etils import epath
 
 from cubit_jax.config.effects import Effect
-from cubit_jax.config.plugins import module_of
+from cubit_jax.config.plugins import modules_of
 from cubit_jax.config.schema import Config, effect_of, validate
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
 from cubit_jax.run import lease, metrics, stops
@@ -59,7 +59,7 @@ class Run:
         """Describe a run that has no checkpoint yet. `corpus` is `Corpus.facts`, and is empty for an imported model."""
         facts: dict[str, Any] = {"corpus": None, "rules": None, **corpus}
         facts |= {"tokenizer": tokenizer.fingerprint, "parameters": parameters, "checkpoint": None}
-        facts |= {"plugin": module_of(config.model.mixer), "ran": {}, "custom": {}, "milestones": [], "changes": []}
+        facts |= {"plugin": modules_of(config.model.mixers), "ran": {}, "custom": {}, "milestones": [], "changes": []}
         run = cls(folder, config, facts).changed(config, 0, ran, custom)
         run.save()
         tokenizer.save(folder)
@@ -82,6 +82,8 @@ class Run:
         for name, value in self.facts["ran"].items():
             section, key = name.split(".")
             sections[section][key] = value
+        if self.config.train.tokens:
+            del sections["train"]["steps"]
         write_whole(self.folder / "config.yaml", _PREFACE + yaml.safe_dump(sections, sort_keys=False))
 
     def note_checkpoint(self, step: int, weights: str) -> None:
@@ -125,7 +127,9 @@ class Run:
         changed = [key for key in new if new[key] not in (old[key], ran[key])]
         return {key: f"{key} was {old[key]}, now {new[key]}" for key in changed}
 
-    def check_resumes(self, config: Config, tokenizer: Tokenizer, corpus: str, custom: Mapping[str, str]) -> None:
+    def check_resumes(
+        self, config: Config, tokenizer: Tokenizer, corpus: str, custom: Mapping[str, str], verb: str = "resume"
+    ) -> None:
         """Refuse whatever would make the rest of the run another experiment."""
         changes = self.differences(config)
         problems = [text for key, text in changes.items() if effect_of(key) is Effect.IDENTITY]
@@ -139,7 +143,7 @@ class Run:
             problems.append(f"the corpus differs ({'; '.join(hints) or 'the content of data.path has changed'})")
         if problems:
             raise UserError(
-                f"cannot resume {self.folder}: {'; '.join(problems)}.\n"
+                f"cannot {verb} {self.folder}: {'; '.join(problems)}.\n"
                 "Undo that, or choose a new --run-dir; train.init_from starts a new run from this one's weights."
             )
 
@@ -151,6 +155,10 @@ class Run:
                 "To train afresh, choose a new --run-dir, or delete this one"
             )
 
+    def continues_exactly(self, config: Config, step: int) -> bool:
+        """Whether the first `step` steps have the same rates at this run's length and at that of `config`."""
+        return all(step <= x.optimizer.last_undecayed(x.train.steps) for x in (self.config, config))
+
     def changed(self, config: Config, step: int, ran: Mapping[str, Any], custom: Mapping[str, str]) -> "Run":
         """This run, going on from `step` with `config`. A milestone stays one when the setting changes."""
         texts, before = self.differences(config), self.facts["ran"]
@@ -160,6 +168,8 @@ class Run:
         for key, fingerprint in self.facts["custom"].items():
             if custom[key] != fingerprint:
                 texts[key] = f"{key} is a caller's own, and may differ from before"
+        if self.continues_exactly(config, step):
+            texts.pop("train.steps", None)
         changes = self.facts["changes"] + [{"step": step, "change": text} for text in texts.values()]
         milestones = sorted({n for n in (*self.facts["milestones"], config.checkpoint.milestones) if n})
         news = {"ran": dict(ran), "custom": dict(custom), "milestones": milestones, "changes": changes}

@@ -49,7 +49,8 @@ def load(path: str | PathLike[str], step: int | None = None, mesh: Mesh | None =
     config = exports.read_config(exported) if exported else Run.open(folder).config
     if config.model.implementation in ("flash", "mosaic_gpu"):  # These suited the devices that it trained on.
         config = config.model_copy(update={"model": replace(config.model, implementation="auto")})
-    find_mixer(config.model.mixer, (exported or Run.open(folder).facts).get("plugin"))
+    for mixer in config.model.mixers:
+        find_mixer(mixer, (exported or Run.open(folder).facts).get("plugin"))
     mesh = mesh or _mesh_for_reading(config)
     model = LanguageModel.abstract(config.model, compute_dtype(config.train.dtype), SHARDED)
     shapes = {"params": place_weights(model, mesh)}

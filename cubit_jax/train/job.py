@@ -3,9 +3,11 @@
 import signal
 from contextlib import closing
 from os import PathLike
+from typing import Any
 
 import jax
 import optax
+from etils import epath
 
 from cubit_jax.config.schema import Config
 from cubit_jax.data.corpus import Corpus, open_corpus
@@ -19,6 +21,7 @@ from cubit_jax.run.files import read_object, resolve
 from cubit_jax.run.folder import Run, check_free_or_ours
 from cubit_jax.run.metrics import log_ends
 from cubit_jax.run.record import read_facts
+from cubit_jax.train.branch import find_trunk
 from cubit_jax.train.feed import Feed
 from cubit_jax.train.guards import Guards
 from cubit_jax.train.loop import OnStep, Outcome, take_steps
@@ -42,13 +45,13 @@ def train(
     with cluster.job():
         folder, mesh = resolve(run_dir), make_mesh(config)
         check_free_or_ours(folder)
-        find_mixer(config.model.mixer, read_object(folder / "run.json").get("plugin"))
+        for mixer in config.model.mixers:
+            find_mixer(mixer, read_object(folder / "run.json").get("plugin"))
         with Guards(folder, config.train.stall_timeout, may_exit) as guards:
             begun = False
             try:
                 cluster.gather(True)  # Nobody reads the folder until the leader holds it.
-                facts = read_facts(folder) if agreed_steps(folder) else None
-                corpus = open_corpus(config.data, jax.process_count(), facts)
+                corpus = open_corpus(config.data, jax.process_count(), _earlier_facts(config, folder))
                 guards.beat("starting")
                 sized = config.for_vocabulary(corpus.tokenizer.vocab_size)
                 trainer = Trainer(sized, mesh, corpus.tokenizer.eot, Custom(optimizer, schedule))
@@ -68,6 +71,13 @@ def train(
             return outcome
 
 
+def _earlier_facts(config: Config, folder: epath.Path) -> dict[str, Any] | None:
+    """The record of the run that this job goes on with, if it is not a new one."""
+    if agreed_steps(folder):
+        return read_facts(folder)
+    return find_trunk(config, folder)[0].facts if config.train.branch_from else None
+
+
 def _check_sound(run: Run) -> None:
     how = divergence(log_ends(run.folder), vars(run.config.train)) if cluster.is_leader() else None
     if how := cluster.from_leader(how):
@@ -85,10 +95,11 @@ def _go_on(trainer: Trainer, corpus: Corpus, begin: Start, guards: Guards, on_st
 
     if cluster.is_leader():
         stops.note_start(run.folder)
+    before_decay = config.optimizer.last_undecayed(config.train.steps)
     assert isinstance(trainer.mesh, jax.sharding.Mesh)
     with (
         closing(Feed(corpus, config, trainer.mesh, begin.step, begin.cursors)) as feed,
         closing(Report(trainer, begin, corpus, guards.confirm)) as report,
-        closing(Saver(run.folder, config.checkpoint.keep, run.facts["milestones"], on_saved)) as saver,
+        closing(Saver(run.folder, config.checkpoint.keep, run.facts["milestones"], on_saved, [before_decay])) as saver,
     ):
         return take_steps(trainer, begin, feed, report, saver, guards, on_step)

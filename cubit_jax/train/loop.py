@@ -39,6 +39,11 @@ def take_steps(
     config, saving, state = trainer.config.train, trainer.config.checkpoint, begin.state
     signals, beat, confirm = guards.signals, guards.beat, guards.confirm
     validation = {name: stream for name, stream in begin.run.validation().items() if len(stream) > 1}
+    before_decay = trainer.config.optimizer.last_undecayed(config.steps)
+    if begin.branches:  # From here on it needs nothing of its trunk.
+        beat(f"saving step {begin.step}")
+        confirm()
+        saver.save(begin.step, parts(state), {"seconds": begin.seconds, "cursors": np.asarray(begin.cursors).tolist()})
     beat("compiling")
     advance = trainer.compile()
     beat("reading the first batches")
@@ -75,7 +80,8 @@ def take_steps(
                 raise diverged(f"{how}. None of them changed the weights")
             if validation and (last or step % config.validate_every == 0):
                 report.validation(step, _validate(trainer, feed, state, validation, beat))
-            if last or stop or overdue or any(n and step % n == 0 for n in (saving.every, saving.milestones)):
+            due = any(n and step % n == 0 for n in (saving.every, saving.milestones)) or step == before_decay
+            if last or stop or overdue or due:
                 beat(f"saving step {step}")
                 confirm()
                 report.sync()  # A checkpoint must never be ahead of the log.

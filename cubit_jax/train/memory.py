@@ -81,11 +81,12 @@ def _saved_per_token(config: ModelConfig, dtype: Any) -> int:
 
 
 def _inverses_per_token(model: LanguageModel, length: int, device: Target) -> int:
-    """What one layer's solve saves on an accelerator, beyond what `xla` does. `flash` saves the most."""
+    """What the solves of all the layers save on an accelerator, beyond what `xla` does. `flash` saves the most."""
     if device.platform == "cpu" or model.dtype != "bfloat16":
         return 0
     solves = [call for call in model.calls() if call.kind != "attention"]
-    return sum(call.heads * (4 * flash_solve.block_size(length) + 2 * call.value_dim) for call in solves)
+    inverse = 4 * flash_solve.block_size(length)
+    return sum(x.heads * (inverse * math.ceil(x.value_dim / x.key_dim) + 2 * x.value_dim) for x in solves)
 
 
 def needed(
@@ -93,8 +94,10 @@ def needed(
 ) -> Memory:
     """For micro-batches that give each device `tokens`. `gradient_copies` counts shards of the weights' size."""
     config, inverses = model.config, _inverses_per_token(model, length, target(mesh.abstract_mesh))
-    kept = _saved_per_token(replace(config, remat=remat), model.dtype) + (remat != "full") * config.layers * inverses
+    kept = _saved_per_token(replace(config, remat=remat), model.dtype) + (remat != "full") * inverses
     kept += (mesh.shape["tensor"] - 1) * model.dtype.itemsize * config.width * config.layers  # Residuals stay whole.
-    layer = _saved_per_token(replace(config, layers=1, remat="none"), model.dtype) + 3 * inverses
+    alone = [replace(config, mixer=name, window=None, layers=1, remat="none") for name in config.mixers]
+    solves = sum(call.kind != "attention" for call in model.calls())
+    layer = max(_saved_per_token(one, model.dtype) for one in alone) + 3 * inverses // min(solves or 1, config.layers)
     loss = (config.vocab_size or 0) * (10 * config.width + 6 * min(tokens, CHUNK["accelerator"]))
     return Memory(_bytes(state), int(_bytes(state.params) * gradient_copies), kept * tokens, max(layer * tokens, loss))

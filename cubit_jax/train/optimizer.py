@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from cubit_jax.config.schema import OptimizerConfig
@@ -17,9 +18,18 @@ class Custom(NamedTuple):
 
 
 def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """From a step, counted from 1, to its rate: a linear rise, then a cosine that ends on the last step."""
-    peak, rise = config.learning_rate, max(round(config.warmup * steps), 1)
-    return optax.warmup_cosine_decay_schedule(0, peak, rise, max(steps, rise + 1), config.final_rate * peak)
+    """From a step, counted from 1, to its rate. It rises linearly, and its decay ends on the last step."""
+    peak = config.learning_rate
+    if config.schedule == "cosine":
+        rise = max(round(config.warmup * steps), 1)
+        return optax.warmup_cosine_decay_schedule(0, peak, rise, max(steps, rise + 1), config.final_rate * peak)
+    held = config.last_undecayed(steps)
+
+    def rate(step: Any) -> jax.Array:
+        decayed = jnp.clip((step - held) / max(steps - held, 1), 0, 1)
+        return peak * jnp.minimum(step / config.warmup_steps, 1) * (1 - (1 - config.final_rate) * decayed)
+
+    return rate
 
 
 def optimizer(config: OptimizerConfig, roles: Params) -> optax.GradientTransformation:

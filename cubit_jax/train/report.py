@@ -12,6 +12,7 @@ from cubit_jax.data.corpus import Corpus
 from cubit_jax.ops import choice
 from cubit_jax.parallel.cluster import is_leader, say
 from cubit_jax.run.metrics import Metrics
+from cubit_jax.run.tracker import Tracker
 from cubit_jax.train.peak import peak_flops
 from cubit_jax.train.start import Start
 from cubit_jax.train.step import Trainer
@@ -25,6 +26,7 @@ class Report:
         """Time spent in steps and saves, over all the run's jobs. Compiling and validating are left out."""
         self._train, self._tokens = config.train, config.data.batch_size * config.data.seq_len
         self._logged, self._stack, self._log = (step, seconds), ExitStack(), None
+        self._tracker: Tracker | None = None
         self.resume_clock()
         if not is_leader():
             return
@@ -32,14 +34,19 @@ class Report:
         axes = ", ".join(f"{axis} {size}" for axis, size in trainer.mesh.shape.items() if size > 1)
         say(corpus.describe(config.train.steps))
         say(
-            f"{config.model.mixer}: {model.parameter_count():,} parameters, {model.dtype.name}, "
+            f"{' and '.join(config.model.mixers)}: {model.parameter_count():,} parameters, {model.dtype.name}, "
             f"implementation {trainer.implementation}\n"
             f"{trainer.mesh.size} x {jax.devices()[0].device_kind}{axes and f' ({axes})'}, "
             f"{self._tokens:,} tokens a step\n{trainer.strategy}"
         )
+        if config.optimizer.schedule == "wsd" and not any(trainer.custom):
+            rise, held = config.optimizer.warmup_steps, config.optimizer.last_undecayed(config.train.steps)
+            say(f"The rate rises until step {rise:,} (optimizer.warmup_steps), and decays after step {held:,}.")
         if advice := choice.advice(config.model.implementation, trainer.cases, trainer.mesh.abstract_mesh):
             say(advice)
         self._log = self._stack.enter_context(closing(Metrics(begin.run.folder, step, confirm)))
+        if project := config.train.wandb:
+            self._tracker = self._stack.enter_context(closing(Tracker(begin.run.folder, project, begin.run.settings())))
         self._show = self._stack.enter_context(progress("step", config.train.steps, step, quiet=0))
 
     def resume_clock(self) -> None:
@@ -57,7 +64,7 @@ class Report:
         self._logged, rate = (step, self.seconds), steps_a_second * self._tokens
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
         totals = {"tokens": step * self._tokens, "seconds": self.seconds}
-        self._log.log(step, values | totals | {"tokens_per_second": rate, "mfu": rate / self._peak_rate})
+        self._record(step, values | totals | {"tokens_per_second": rate, "mfu": rate / self._peak_rate})
         self._show(step, f"loss {values['loss']:.4f}  {rate:,.0f} tokens/s", steps_a_second)
 
     def validation(self, step: int, losses: dict[str, float]) -> None:
@@ -66,9 +73,14 @@ class Report:
         if len(losses) > 1:
             values |= {f"validation_loss/{name}": loss for name, loss in losses.items()}
         if self._log:
-            self._log.log(step, values | {"tokens": step * self._tokens, "seconds": self.seconds})
+            self._record(step, values | {"tokens": step * self._tokens, "seconds": self.seconds})
             say(f"step {step:,}  " + "  ".join(f"{name} {loss:.4f}" for name, loss in values.items()))
         self.resume_clock()
+
+    def _record(self, step: int, values: dict[str, float]) -> None:
+        for log in self._log, self._tracker:
+            if log:
+                log.log(step, values)
 
     def sync(self) -> None:
         if self._log:

@@ -18,6 +18,7 @@ from cubit_jax.config.schema import Config
 from cubit_jax.data.tokenizer import digest
 from cubit_jax.model.language_model import LanguageModel, Params
 from cubit_jax.ops import choice
+from cubit_jax.ops.api import cutting
 from cubit_jax.ops.backends import Case
 from cubit_jax.ops.devices import compute_dtype, target
 from cubit_jax.parallel.cluster import say
@@ -59,10 +60,10 @@ class Trainer:
             self.rate = schedule(config.optimizer, config.train.steps)
         self._jit = partial(jax.jit, compiler_options=compiler_options(target(mesh.abstract_mesh).platform))
         length, packed = config.data.seq_len, config.model.mask_documents
-        self.cases = [
-            Case(call.kind, call.dtype, call.key_dim, length, packed, call.value_dim != call.key_dim)
-            for call in self.model.calls()
-        ]
+        self.cases = []
+        for call in dict.fromkeys(self.model.calls()):
+            window = cutting(call.window, length)
+            self.cases.append(Case(call.kind, call.dtype, call.key_dim, length, packed or bool(window), window))
         try:
             self.implementation = choice.describe(config.model.implementation, self.cases, mesh.abstract_mesh)
         except ValueError as error:
@@ -116,7 +117,7 @@ class Trainer:
         metrics = {"loss": loss, "grad_norm": norm, "skipped": skipped, "u_max": largest}
         if self.rate:
             metrics["learning_rate"] = rate
-        for name, values in jax.vmap(lambda mixer: mixer.health())(self.model.with_params(params).blocks.mixer).items():
+        for name, values in self.model.with_params(params).health().items():
             metrics |= {f"{name}_min": values.min(), f"{name}_max": values.max()}
         return State(params, moments, state.step + 1, skipped), metrics, requests.max(0)
 

@@ -47,7 +47,7 @@ def _unrolls(config: Config, model: LanguageModel, platform: str) -> bool:
     if config.model.unroll is not None:
         return config.model.unroll
     length, solves = config.data.seq_len, sum(call.kind != "attention" for call in model.calls())
-    blocks = config.model.layers * max(solves * length / block_size(length), 1)
+    blocks = max(solves * length / block_size(length), config.model.layers)
     return platform == "gpu" and config.train.steps >= _UNROLL_FROM_STEPS and blocks <= _UNROLL_TO_BLOCKS
 
 

@@ -45,7 +45,7 @@ def test_a_wrong_gradient_and_a_race_are_caught(monkeypatch):
     case, sound = asdict(Case("attention", "float32", 16, 64, True)), backends.mix
     compare = lambda: kernels.compare(lambda: None, "xla", case, 2, 1, timed=False, sharded=False)  # noqa: E731
 
-    def blind_to_keys(name, kind, x):
+    def blind_to_keys(name, kind, x, window):
         return sound(name, kind, x._replace(k=kernels.jax.lax.stop_gradient(x.k)) if name == "xla" else x)
 
     with monkeypatch.context() as patch:

@@ -43,7 +43,7 @@ def test_a_yaml_file_travels_as_overrides(rig):
     config, *overrides = portable_config("125m+mine.yaml", ["train.steps=9"])
     path.unlink()
     assert load_config(config, overrides) == expected
-    assert portable_config("125m", ["train.steps=9"]) == ["125m", "train.steps=9"]
+    assert portable_config("demo", ["train.steps=9"]) == ["demo", "train.steps=9"]
 
 
 @pytest.mark.slow

@@ -16,8 +16,8 @@ TINY = ModelConfig(layers=2, width=32, heads=4, vocab_size=50, implementation="d
 MIXERS = [
     {"kv_heads": 2, "ridge": 0.05},
     {"mixer": "attention", "kv_heads": 2, "mask_documents": False, "norm": "rms", "tie_embeddings": True},
-    {"mixer": "deltaformer"},
-    {"mixer": "everything", "kv_heads": 2},
+    {"mixer": ("deltaformer", "local_linear"), "layers": 3, "window": (5, 12), "qk_norm": True, "head_size": 6},
+    {"mixer": "everything", "kv_heads": 2, "window": (None, 7)},
 ]
 TEXT = np.random.default_rng(0).integers(1, 50, (3, 170))
 TEXT[0, 9] = TEXT[1, 11] = 0  # A document starts inside one prompt, and inside another's continuation.

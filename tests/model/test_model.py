@@ -23,7 +23,7 @@ def build(config):
     [
         {},
         {"mixer": "attention", "kv_heads": 1, "norm": "rms", "mlp": "swiglu", "tie_embeddings": True},
-        {"mixer": "deltaformer"},
+        {"mixer": ("deltaformer", "local_linear"), "window": 4, "qk_norm": True, "qkv_bias": True},
         {"lrr": False, "reference": "key", "kv_heads": 1},
     ],
 )

@@ -33,7 +33,7 @@ def absent(kind, platform="gpu"):
         (absent("NVIDIA A100-SXM4-80GB"), {"kind": "attention", "length": 65_537}, "flash"),
         (absent("NVIDIA H100 80GB HBM3"), {"dtype": "float32"}, "xla"),
         (absent("NVIDIA H100 80GB HBM3"), {"dim": 36}, "xla"),
-        (absent("NVIDIA H100 80GB HBM3"), {"other_value_dim": True}, "xla"),
+        (absent("NVIDIA H100 80GB HBM3"), {"window": 64}, "flash"),
         (absent("Tesla T4"), {}, "xla"),
         (absent("TPU v5", "tpu"), {"kind": "delta"}, "flash"),
         (absent("TPU v5", "tpu"), {"checked_shard_map": True}, "xla"),
@@ -113,7 +113,7 @@ case = backends.Case("krr", "bfloat16", 64, 128, False)
 trial.fault = lambda name, *_: "planted" if (name, index) == ("flash", 1) else None
 fast = verdict.Verdict({"mosaic_gpu": "pass"}, [verdict.Timing(case, {"mosaic_gpu": 1})])
 verdict.load = lambda _: fast if index == 0 else None
-backends.mix = lambda name, kind, x: print("took", name) or x.v
+backends.mix = lambda name, kind, x, window: print("took", name) or x.v
 with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("data",))):
     x = jax.ShapeDtypeStruct((2, 128, 1, 64), "bfloat16")
     jax.eval_shape(lambda x: ops.krr_solve(x, x, 1.0, 0.0), x)

@@ -52,9 +52,9 @@ def assert_close(got, want, tolerance):
         assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b)
 
 
-def check(kind, implementation, args, segments=None):
+def check(kind, implementation, args, segments=None, window=None):
     """Values and every gradient, against the dense formula in float64."""
-    op = partial(OPS[kind], segment_ids=segments)
+    op = partial(OPS[kind], segment_ids=segments, window=window)
     got = with_gradients(partial(op, implementation=implementation), args)
     with jax.enable_x64():
         want = with_gradients(partial(op, implementation="dense"), [np.asarray(x, np.float64) for x in args])
@@ -217,3 +217,32 @@ def test_against_the_oracle(kind, shared):
     spec.loader.exec_module(oracle)
     args = *map(np.asarray, inputs(kind, 203)), documents(203)
     assert_close([np.asarray(OPS[kind](*args))], [getattr(oracle, OPS[kind].__name__)(*args)], 1e-5)
+
+
+@kinds
+@pytest.mark.parametrize(
+    ("implementation", "length", "window", "packed"),
+    [
+        ("xla", 203, 70, True),
+        slow("xla", 90, 2, False),
+        slow("flash", 900, 130, False),
+        slow("flash", 300, 40, True),
+        mosaic(300, 70, True),
+    ],
+)
+def test_a_window_is_a_later_start_for_each_row(kind, implementation, length, window, packed):
+    args = inputs(kind, length, **HEADS[implementation])
+    check(kind, implementation, args, documents(length, mean=150) if packed else None, window)
+
+
+def test_a_window_holds_the_token_and_those_just_before_it():
+    q, k, v = inputs("attention", 30)
+    alone = ops.attention(q[:, -7:], k[:, -7:], v[:, -7:], implementation="dense")
+    np.testing.assert_allclose(ops.attention(q, k, v, implementation="dense", window=7)[:, -1], alone[:, -1], atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["attention", slow("krr"), slow("delta")])
+def test_a_kernel_takes_values_of_another_width(kind):
+    args = list(inputs(kind, 140))
+    args[1 if kind == "krr" else 2] = inputs(kind, 140, dim=37)[1]
+    check(kind, "flash", args, documents(140))

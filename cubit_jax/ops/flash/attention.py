@@ -14,7 +14,7 @@ from jax import Array
 
 from cubit_jax.ops.common import pad_time, wide
 from cubit_jax.ops.flash.kernel import UNIT, Gradients, Kernel
-from cubit_jax.ops.flash.pieces import Rectangle, Softmax, Triangles, fold, starts_within, unfold
+from cubit_jax.ops.flash.pieces import Band, Rectangle, Softmax, Triangles, below, fold, starts_within, unfold
 
 
 def _sizes(kernel: Kernel, length: int, masked: bool) -> tuple[int, int]:
@@ -38,9 +38,9 @@ def _put_back(x: Array, length: int, *, later: bool, fill: float = 0) -> Array:
     return unfold(jnp.pad(x, ((0, 0), time, (0, 0), (0, 0)), constant_values=fill), length)
 
 
-def _rectangles(kernel: Kernel, start: Array | None, size: int, length: int) -> Iterator[tuple[int, Rectangle]]:
+def _rectangles(kernel: Kernel, start: Array | None, size: int, length: int) -> Iterator[tuple[int, Rectangle | Band]]:
     while size < length:
-        yield size, Rectangle(kernel, None if start is None else starts_within(start, 2 * size)[:, size:])
+        yield size, below(kernel, None if start is None else starts_within(start, 2 * size)[:, size:])
         size *= 2
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from cubit_jax.ops import private
-from cubit_jax.ops.flash.kernel import Corner, Gradients, Kernel, Mask, Triangle
+from cubit_jax.ops.flash.kernel import Corner, Gradients, Kernel, Mask, Staircase, Triangle
 
 _MASKED = -(2.0**41)  # JAX's own choice: cuDNN subtracts larger negative numbers wrongly.
 
@@ -17,11 +17,10 @@ _MASKED = -(2.0**41)  # JAX's own choice: cuDNN subtracts larger negative number
 def _call(mask: Mask, **arrays: Array) -> list[Array]:
     if isinstance(mask, Corner):
         return private.cudnn("PADDING", q_seqlen=mask.rows, kv_seqlen=mask.columns, **arrays)
-    if isinstance(mask, Triangle):
-        q = arrays["query"]
-        bias = None if mask.plain else jnp.where(mask.dense(q.shape[1]), 0, _MASKED).astype(q.dtype)
-        return private.cudnn("CAUSAL", bias=bias, **arrays)
-    return private.cudnn("NO_MASK", **arrays)
+    k, bias = arrays["key"], None
+    if isinstance(mask, Staircase) or (mask and not mask.plain):
+        bias = jnp.where(mask.dense(k.shape[1]), 0, _MASKED).astype(k.dtype)
+    return private.cudnn("CAUSAL" if isinstance(mask, Triangle) else "NO_MASK", bias=bias, **arrays)
 
 
 def _traceable(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -36,7 +36,16 @@ class Corner(NamedTuple):
     columns: Array
 
 
-Mask = Triangle | Corner | None
+class Staircase(NamedTuple):
+    """Row i sees the columns from `start[:, i]` on."""
+
+    start: Array
+
+    def dense(self, columns: int) -> Array:
+        return jnp.arange(columns) >= self.start[:, None, :, None]
+
+
+Mask = Triangle | Corner | Staircase | None
 Gradients = tuple[Array, Array, Array]
 
 
@@ -53,3 +62,10 @@ class Kernel(NamedTuple):
     forward: Callable[[Array, Array, Array, Mask], tuple[Array, Array]]
     backward: Callable[[Array, Array, Array, Mask, Array, Array, Array], Gradients]
     longest_triangle: int  # Of one that is not plain.
+    reach: int | None = None  # No row sees more tokens than this. Only then is the kernel given a `Staircase`.
+
+    def within(self, window: int | None) -> "Kernel":
+        if window is None:
+            return self
+        reach = window + -window % UNIT
+        return self._replace(reach=reach, longest_triangle=min(self.longest_triangle, max(reach, 4 * UNIT)))

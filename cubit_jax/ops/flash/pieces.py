@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cubit_jax.ops.flash.kernel import Corner, Gradients, Kernel, Triangle
+from cubit_jax.ops.flash.kernel import Corner, Gradients, Kernel, Staircase, Triangle
 
 
 class Softmax(NamedTuple):
@@ -89,6 +89,38 @@ class Rectangle(NamedTuple):
         rows, columns, corner = _straddling(self.start, k.shape[1])
         dq, dk, dv = self.kernel.backward(q, jnp.flip(k, 1), jnp.flip(v, 1), corner, *softmax)
         return _only(rows, dq), _only(columns, jnp.flip(dk, 1)), _only(columns, jnp.flip(dv, 1))
+
+
+class Band(NamedTuple):
+    """A `Rectangle` under a window. Only its first queries and its last keys meet, under a mask."""
+
+    kernel: Kernel
+    start: Array
+    reach: int
+
+    def _part(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array, Staircase]:
+        skipped = max(k.shape[1] - self.reach, 0)
+        return q[:, : self.reach], k[:, skipped:], v[:, skipped:], Staircase(self.start[:, : self.reach] - skipped)
+
+    def forward(self, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+        out, lse = (_padded(x, after=q.shape[1] - x.shape[1]) for x in self.kernel.forward(*self._part(q, k, v)))
+        rows = self.start < k.shape[1]
+        rows &= jnp.arange(q.shape[1]) < self.reach  # Rows of padding keep the last token's start.
+        return _only(rows, out), _only(rows, lse, -jnp.inf)
+
+    def backward(self, q: Array, k: Array, v: Array, softmax: Softmax) -> Gradients:
+        dq, dk, dv = self.kernel.backward(*self._part(q, k, v), *jax.tree.map(lambda x: x[:, : self.reach], softmax))
+        skipped = k.shape[1] - dk.shape[1]
+        return _padded(dq, after=q.shape[1] - dq.shape[1]), _padded(dk, before=skipped), _padded(dv, before=skipped)
+
+
+def below(kernel: Kernel, start: Array | None) -> Rectangle | Band:
+    """The piece below two triangles."""
+    return Band(kernel, start, kernel.reach) if kernel.reach and start is not None else Rectangle(kernel, start)
+
+
+def _padded(x: Array, before: int = 0, after: int = 0) -> Array:
+    return jnp.pad(x, ((0, 0), (before, after), (0, 0), (0, 0)))
 
 
 def _straddling(start: Array, keys: int) -> tuple[Array, Array, Corner]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cubit_jax.ops.common import dot, wide
-from cubit_jax.ops.flash.kernel import Corner, Gradients, Kernel, Mask, Triangle
+from cubit_jax.ops.flash.kernel import Corner, Gradients, Kernel, Mask, Staircase, Triangle
 
 
 def _first(count: Array, x: Array) -> Array:
@@ -14,8 +14,8 @@ def _first(count: Array, x: Array) -> Array:
 
 def _scores(q: Array, k: Array, mask: Mask) -> Array:
     scores = dot("bihd,bjhd->bhij", q, k)
-    if isinstance(mask, Triangle):
-        return jnp.where(mask.dense(q.shape[1]), scores, -jnp.inf)
+    if isinstance(mask, Triangle | Staircase):
+        return jnp.where(mask.dense(k.shape[1]), scores, -jnp.inf)
     if isinstance(mask, Corner):
         seen = _first(mask.rows, q)[:, None, :, None] & _first(mask.columns, k)[:, None, None]
         return jnp.where(seen, scores, -jnp.inf)

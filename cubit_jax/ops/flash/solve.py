@@ -13,7 +13,7 @@ from jax import Array
 from cubit_jax.ops.common import Kind, Operands, dot, rounded, system, wide
 from cubit_jax.ops.flash import attention
 from cubit_jax.ops.flash.kernel import Kernel
-from cubit_jax.ops.flash.pieces import Rectangle, Softmax, Triangles, fold
+from cubit_jax.ops.flash.pieces import Band, Rectangle, Softmax, Triangles, below, fold
 from cubit_jax.ops.triangular import library_solve
 
 
@@ -47,8 +47,8 @@ def _join(earlier: Any, later: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), earlier, later)
 
 
-def _rectangle(kernel: Kernel, x: Operands, first: int, middle: int, last: int) -> Rectangle:
-    return Rectangle(kernel, None if x.start is None else x.start[:, middle:last] - first)
+def _rectangle(kernel: Kernel, x: Operands, first: int, middle: int, last: int) -> Rectangle | Band:
+    return below(kernel, None if x.start is None else x.start[:, middle:last] - first)
 
 
 def _inverses(kind: Kind, x: Operands, lse: Array, triangles: Triangles) -> list[Array]:

@@ -44,13 +44,13 @@ _mix.defvjp(_mix_forward, _mix_backward)
 
 
 def _bounds(start: Array | None, batch: int, length: int, padding: int) -> tuple[Array, Array]:
-    """Where each token's document starts and ends, as [batch, time]. Each token of padding is a document of its own."""
+    """The first token that each sees, and the first that no longer sees it. A token of padding sees only itself."""
     time = jnp.broadcast_to(jnp.arange(length + padding, dtype=jnp.int32), (batch, length + padding))
     if start is None:
         return jnp.where(time < length, 0, time), jnp.maximum(length, time + 1)
     start = jnp.concatenate([start[:, :, 0, 0].astype(jnp.int32), time[:, length:]], axis=1)
-    last = jnp.roll(start == time, -1, axis=1)
-    return start, lax.cummin(jnp.where(last, time + 1, length + padding), axis=1, reverse=True)
+    # Starts never decrease, so the tokens that start at or before a token are those up to the last that sees it.
+    return start, jax.vmap(lambda row: jnp.bincount(row, length=len(row)))(start).cumsum(1, dtype=jnp.int32)
 
 
 def mix(kind: Kind, q: Array, k: Array, v: Array, coef: Array, start: Array | None) -> Array:
