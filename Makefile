@@ -6,6 +6,9 @@ BIN = $(VENV)/bin
 EARLIER = $(abspath $(VENV))/earlier
 PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
+# PyTorch and transformers without JAX, to load exports and to check imports.
+TORCH = .venv-torch
+
 # Compiling every module of every package takes a third of an install. Python compiles the few that run, and keeps them.
 INSTALL = $(BIN)/pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
@@ -19,9 +22,10 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-test-slow: $(EARLIER)/installed
+test-slow: $(EARLIER)/installed $(TORCH)/installed
 	$(INSTALL) '.[tasks,ci]'
-	CUBIT_RELEASE_PYTHON=$(EARLIER)/bin/python $(BIN)/pytest -q -n 2 --dist loadfile -m slow
+	CUBIT_RELEASE_PYTHON=$(EARLIER)/bin/python CUBIT_TORCH_PYTHON=$(abspath $(TORCH))/bin/python \
+		$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 test-earlier: $(EARLIER)/installed
 	$(EARLIER)/bin/python -m pytest -q -m '' tests/data/test_tokenizer.py tests/data/test_store.py
@@ -43,4 +47,9 @@ $(EARLIER)/installed: $(VENV)/installed
 	$(BIN)/python -m venv --without-pip $(EARLIER)
 	$(BIN)/pip --python $(EARLIER)/bin/python install --quiet --no-deps --ignore-installed 'tokenizers<1'
 	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" > "$$($(EARLIER)/bin/python $(PACKAGES))/main.pth"
+	touch $@
+
+$(TORCH)/installed:
+	$(PYTHON) -m venv $(TORCH)
+	$(TORCH)/bin/pip install --quiet --no-compile torch==2.13.0 'transformers>=5' accelerate 'lm-eval>=0.4.13'
 	touch $@

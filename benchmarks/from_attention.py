@@ -31,7 +31,8 @@ if __name__ == "__main__":
         return [validation_loss(model, mesh, tokenizer.eot, x, args.length, args.windows) for x in streams]
 
     header("Loss", ["ridge", *args.sources])
-    row("attention", *(f"{loss:.4f}" for loss in (before := losses(old))))
+    before = losses(old)
+    row("attention", *(f"{loss:.4f}" for loss in before))
     cubit = from_attention.as_cubit(old.config)
     for ridge in map(float, args.ridges.split(",")):
         params = from_attention.converted(old.params(), replace(cubit, ridge=ridge))

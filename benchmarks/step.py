@@ -18,6 +18,7 @@ import jax
 import numpy as np
 from timing import PyTorch, header, row, seconds
 
+from cubit_jax.convert import configs
 from cubit_jax.train.peak import measured_flops
 
 GPT2 = 50257
@@ -56,8 +57,9 @@ def pytorch(args: argparse.Namespace) -> None:
     for shape in (2, 128, 2, 8, 256, 257), (4, 256, 4, 8, 512, GPT2), (4, 512, 8, 1, 4096, 257):
         for mixer in "cubit", "attention":
             step, model = stepper(*shape, mixer=mixer)
-            times = [seconds(step), *(theirs("step", compiled, mixer, *shape) for compiled in (False, True))]
             batch, length, vocab = shape[3:]
+            keys = configs.theirs(model.config, length)
+            times = [seconds(step), *(theirs("step", compiled, keys, batch) for compiled in (False, True))]
             share = batch * length * model.flops_per_token(length) / times[0] / peak
             case = mixer, ", ".join(map(str, shape[:3])), f"{batch} x {length}", vocab
             row(*case, *(f"{1e3 * time:,.0f}" for time in times), f"{min(times[1:]) / times[0]:.2f}", f"{share:.0%}")
@@ -119,7 +121,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (pytorch, preset, checkpoint, loop)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
-    parser.add_argument("--python", help="an interpreter that has PyTorch (default: this one)")
+    parser.add_argument("--python", help="an interpreter that has PyTorch and transformers (default: this one)")
     arguments = parser.parse_args()
     for name in arguments.parts or parts:
         parts[name](arguments)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -109,49 +110,22 @@ def fla_deltaformer(shape: list[int]) -> float | None:
 
 
 @torch.compiler.disable  # Its loops unroll into a graph that takes minutes to compile.
-def solve(r: Tensor, b: Tensor, rhs: Tensor) -> Tensor:
+def solve(r: Tensor, b: Tensor, rhs: Tensor, *_: Any) -> Tensor:
     return ThreePass.apply(r.contiguous(), b.contiguous(), rhs.contiguous(), 128)
 
 
-class Block(nn.Module):
-    def __init__(self, mixer: str, width: int, heads: int) -> None:
-        super().__init__()
-        linear, self.heads, self.cubit = partial(nn.Linear, bias=False), heads, mixer == "cubit"
-        self.norm, self.out = nn.LayerNorm(width), linear(width, width)
-        self.inputs = linear(width, (4 if self.cubit else 3) * width)
-        if self.cubit:
-            self.rescale = linear(width, heads)
-            self.logs = nn.Parameter(torch.tensor([1, 0.5, 1.5]).log().view(3, 1, 1, 1).repeat(1, heads, 1, 1))
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), linear(width, 4 * width), nn.GELU("tanh"), linear(4 * width, width)
-        )
+def stepper(compiled: bool, keys: dict[str, Any], batch: int) -> Any:
+    """The model that exports carry, from its config.json, for one document a row and with the three-pass solve."""
+    sys.path.append(str(Path(__file__).parents[1] / "cubit_jax" / "convert"))
+    import modeling_cubit as modeling
 
-    def forward(self, x: Tensor, angles: Tensor) -> Tensor:
-        def rope(a: Tensor) -> Tensor:
-            real, imaginary = a.chunk(2, -1)
-            return torch.cat([real * angles[0] - imaginary * angles[1], real * angles[1] + imaginary * angles[0]], -1)
-
-        h = self.norm(x)
-        parts = self.inputs(h).view(*x.shape[:2], -1, self.heads, x.shape[-1] // self.heads).permute(2, 0, 3, 1, 4)
-        u = parts[2]
-        if self.cubit:
-            r, (scale, lower, span) = rope(parts[3]), self.logs.exp()
-            u = solve(r, scale * F.normalize(r, dim=-1), (lower + span * self.rescale(h).mT[..., None].sigmoid()) * u)
-        z = F.scaled_dot_product_attention(rope(parts[0]), rope(parts[1]), u, is_causal=True)
-        x = x + self.out(z.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
-
-
-def stepper(
-    compiled: bool, mixer: str, layers: int, width: int, heads: int, batch: int, length: int, vocab: int
-) -> Any:
+    modeling.solve, modeling.View.is_plain = solve, True
     torch.compiler.reset()  # Or shapes that differ from the last model's would be compiled as dynamic.
-    blocks = nn.ModuleList(Block(mixer, width, heads) for _ in range(layers))
-    embed, head = nn.Embedding(vocab, width), nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocab, bias=False))
-    params = list(nn.ModuleList([embed, blocks, head]).parameters())
-    optimizer, tokens = torch.optim.AdamW(params, 6e-4, fused=True), torch.randint(vocab, (batch, length + 1))
-    angles = torch.arange(length)[:, None] * 1e4 ** -(torch.arange(0, width // heads, 2) / (width // heads))
-    angles = torch.stack([angles.cos(), angles.sin()])
+    model, length = modeling.CubitForCausalLM(modeling.CubitConfig(**keys)), keys["max_position_embeddings"]
+    blocks, embed, head = model.model.layers, model.model.embed_tokens, nn.Sequential(model.model.norm, model.lm_head)
+    params, tokens = list(model.parameters()), torch.randint(keys["vocab_size"], (batch, length + 1))
+    optimizer = torch.optim.AdamW(params, 6e-4, fused=True)
+    rope, view = modeling.rope_tables(model.config, torch.arange(length)[None]), modeling.View(None, None, 0)
 
     def loss(x: Tensor) -> Tensor:
         return F.cross_entropy(head(x).flatten(0, 1), tokens[:, 1:].flatten())
@@ -161,7 +135,7 @@ def stepper(
     def step() -> None:
         x = embed(tokens[:, :-1])
         for stage in stages:
-            x = stage(x, angles)
+            x = stage(x, rope, view)
         optimizer.zero_grad()
         last(x).backward()
         nn.utils.clip_grad_norm_(params, 1.0)

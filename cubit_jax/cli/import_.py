@@ -5,7 +5,9 @@ from typing import Any
 
 
 def register(commands: Any) -> None:
-    parser = commands.add_parser("import", help="make a run folder from a Llama-format Hugging Face model")
+    parser = commands.add_parser(
+        "import", help="make a run folder from a Llama, Mistral, Qwen or Cubit model of transformers"
+    )
     parser.add_argument("model", metavar="MODEL", help="a hub name, such as HuggingFaceTB/SmolLM2-135M, or a folder")
     parser.add_argument("--run-dir", required=True, metavar="DIR", help="the run folder to make")
     parser.add_argument("--mixer", choices=["cubit"], help="turn its attention layers into Cubit layers")

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -13,10 +12,8 @@ from cubit_jax.config.schema import effect_of
 from cubit_jax.run.divergence import divergence
 from cubit_jax.run.folder import Run
 from cubit_jax.run.metrics import log_ends, read_metrics
-from cubit_jax.run.results import VERSION
+from cubit_jax.run.results import kept
 from cubit_jax.util.errors import DamageError, UserError
-
-_RESULT = re.compile(r"(perplexity|tasks)-.*\.json")
 
 
 class Measure(NamedTuple):
@@ -55,11 +52,7 @@ def read_record(folder: epath.Path) -> Record:
 
 def _record(run: Run) -> Record:
     lines, name, train, data = read_metrics(run.folder), run.folder.name, run.config.train, run.config.data
-    kept = run.folder / "results"  # epath's glob would take brackets in the run's name for a pattern.
-    files = sorted(path for path in kept.iterdir() if _RESULT.fullmatch(path.name)) if kept.exists() else []
-    results = [(path.name.split("-")[0], json.loads(path.read_bytes())) for path in files]
-    if any(content["version"] > VERSION for _, content in results):
-        raise UserError(f"{run.folder}/results is from a newer cubit-jax: upgrade")
+    results = kept(run.folder)
     ends, notes = log_ends(run.folder), []
     step = ends.step
     if run.facts["corpus"] is None:  # Imported, so not trained here.
@@ -97,6 +90,7 @@ def _figures(kind: str, content: dict[str, Any]) -> Iterator[tuple[Measure, floa
         if kind == "tasks":
             basis = f"at most {content['limit']:,} items a task" if content["limit"] else "every item"
             basis += f", reading at most {content['max_length']:,} tokens" if "max_length" in content else ""
+            basis += ", each at a document's start" if content.get("starts_document") else ""
             yield Measure("task", basis, f"{row['task']} {row['metric']}", row["fingerprint"]), row["value"]
         else:
             part = f", the last {content['last']:,} of every {content['span']:,}" if content["last"] else ""

@@ -108,6 +108,14 @@ def effect_of(key: str) -> Effect:
     return next((mark for mark in marks if isinstance(mark, Effect)), kind.effect)
 
 
+def portable_model(model: ModelConfig) -> dict[str, Any]:
+    """The section as plain data, with nothing of the hardware that it trained on."""
+    keys = Config(model=model).model_dump(mode="json")["model"]
+    if not model.options:
+        del keys["options"]
+    return {key: x for key, x in keys.items() if effect_of(f"model.{key}") is not Effect.SPEED}
+
+
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     config = validate(read_config(name, overrides))
     for mixer in config.model.mixers:

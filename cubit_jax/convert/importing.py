@@ -1,7 +1,6 @@
-"""Makes a run folder from a Llama-format Hugging Face model."""
+"""Makes a run folder from a Hugging Face model, whose code is never run."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +8,14 @@ import jax
 from safetensors import SafetensorError, safe_open
 
 from cubit_jax.config.schema import validate
-from cubit_jax.convert.llama import llama_config, llama_params
-from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
+from cubit_jax.convert import configs, tensors, vocabulary
+from cubit_jax.data.tokenizer import Tokenizer
 from cubit_jax.model import from_attention
 from cubit_jax.run import checkpoint
 from cubit_jax.run.files import is_run, resolve, saved_steps
 from cubit_jax.run.folder import Run, check_free_or_ours
 from cubit_jax.util import hub
-from cubit_jax.util.errors import UserError
+from cubit_jax.util.errors import PassingError, UserError
 
 
 def import_model(source: str, run_dir: str, mixer: str | None = None) -> Run:
@@ -28,15 +27,16 @@ def import_model(source: str, run_dir: str, mixer: str | None = None) -> Run:
     if is_run(folder):
         Run.open(folder).check_starts_afresh()
     try:
-        theirs = _mapping(_fetch(source, "config.json"))
-        data = {"tokenizer": str(folder), "seq_len": theirs.get("max_position_embeddings", 2048)}
-        config = validate({"model": asdict(llama_config(theirs)), "data": data})
-        tokenizer = _tokenizer(source)
-        if tokenizer.vocab_size > theirs["vocab_size"]:
+        model, length = configs.ours(given := _mapping(_fetch(source, "config.json")))
+        config = validate({"model": model, "data": {"tokenizer": str(folder), "seq_len": length}})
+        tokenizer = _tokenizer(source, given["model_type"])
+        if tokenizer.vocab_size > (config.model.vocab_size or 0):
             raise ValueError(f"the tokenizer has {tokenizer.vocab_size} tokens, more than vocab_size")
+        if mixer and config.model.mixer != "attention":
+            raise ValueError(f"--mixer {mixer} converts attention, and its mixer is {config.model.mixer}")
         files = {name: file for file in map(_open, _weight_files(source)) for name in file.keys()}  # noqa: SIM118
-        params = llama_params(config.model, files, lambda name: files[name].get_tensor(name))
-    except (ValueError, TypeError, RecursionError, FileNotFoundError) as error:
+        params = tensors.ours(config.model, files, lambda name: files[name].get_tensor(name))
+    except (UserError, ValueError, TypeError, RecursionError, FileNotFoundError) as error:
         raise UserError(f"cannot import {source}: {error}") from None
     if mixer == "cubit":
         config = config.model_copy(update={"model": from_attention.as_cubit(config.model)})
@@ -70,10 +70,16 @@ def _mapping(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path.name} is not a JSON object: {error}") from None
 
 
-def _tokenizer(source: str) -> Tokenizer:
-    """If the tokenizer opens every text with a token, as Llama's does, that token starts our documents too."""
-    _fetch(source, "tokenizer_config.json", required=False)
-    return load_tokenizer(_fetch(source, "tokenizer.json")).with_opening_as_eot()
+def _tokenizer(source: str, model_type: str) -> Tokenizer:
+    def read(name: str) -> dict[str, Any]:
+        return _mapping(path) if (path := _fetch(source, name, required=False)) else {}
+
+    try:
+        return vocabulary.ours(read, model_type)
+    except (ValueError, PassingError):
+        raise
+    except Exception as error:  # The library raises bare exceptions.
+        raise ValueError(f"its tokenizer's files are malformed ({error!r:.200})") from None
 
 
 def _weight_files(source: str) -> list[Path]:

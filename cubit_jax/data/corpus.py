@@ -152,9 +152,10 @@ def _encode(source: Source, contents: Contents, tokenizer: Tokenizer, limit: int
     for bundle in bundles(found, lambda document: document.size + 1, min(2**20, limit or 2**20)):
         texts = [document.text for document in bundle]
         if limit is None:
-            rows = tokenizer.encode(texts)
-        else:  # Only a bundle's last document can be long.
-            rows = [*tokenizer.encode(texts[:-1]), tokenizer.encode_start(texts[-1], limit - total)]
+            rows = tokenizer.encode_documents(texts)
+        else:  # Only a bundle's last document can be long. If it is cut, its closing lies beyond the limit.
+            last = np.append(tokenizer.encode_start(texts[-1], limit - total), np.array(tokenizer.closing, np.int32))
+            rows = [*tokenizer.encode_documents(texts[:-1]), last]
         parts.append(split.join(rows, tokenizer.eot))
         total += len(parts[-1])
         if limit is not None and total >= limit:

@@ -6,7 +6,9 @@ Version 1 is some thirty times as fast. transformers pins an earlier one, so bot
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -26,6 +28,10 @@ class _Compiled:
         encoded = self.library.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
         return [np.from_dlpack(row.ids_dlpack).astype(np.int32) for row in encoded]
 
+    def encode_marked(self, text: str, framed: bool) -> list[int]:
+        """A special token that is spelled out is that token. If `framed`, the post-processor adds its own."""
+        return list(self.library.encode(text, add_special_tokens=framed, encode_special_tokens=False).ids)
+
 
 class _Earlier:
     """`tokenizers` before 1.0. It spends one core and some 100 bytes a character on a text, so books are cut up."""
@@ -33,7 +39,14 @@ class _Earlier:
     def __init__(self, definition: str):
         self.library = tokenizers.Tokenizer.from_str(definition)
         self.library.encode_special_tokens = True
-        self.cuts = self._splits_at_spaces()
+        self.cuts, self._definition = self._splits_at_spaces(), definition
+
+    @cached_property
+    def _marking(self) -> Any:
+        return tokenizers.Tokenizer.from_str(self._definition)
+
+    def encode_marked(self, text: str, framed: bool) -> list[int]:
+        return self._marking.encode(text, add_special_tokens=framed).ids
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         parts = [list(_cut(text)) if self.cuts else [text] for text in texts]

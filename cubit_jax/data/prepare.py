@@ -119,7 +119,7 @@ class Job:
 
         def encode(bundle: list[tuple[int, Document]]) -> tuple[list[tuple[int, Document]], np.ndarray, np.ndarray]:
             sound = [document for _, document in bundle if not document.problem]
-            rows = tokenizer.encode([document.text for document in sound])
+            rows = tokenizer.encode_documents([document.text for document in sound])
             index = [(document.key, document.size, len(row) + 1) for document, row in zip(sound, rows, strict=True)]
             return bundle, split.join(rows, tokenizer.eot, tokenizer.dtype), np.array(index, "<i8").reshape(-1, 3)
 

@@ -82,7 +82,7 @@ class Streamed:
         return kept, tokens[start : start + length]
 
     def validation(self, limit: int) -> np.ndarray:
-        rows = self.tokenizer.encode([document.text for document in self.held])
+        rows = self.tokenizer.encode_documents([document.text for document in self.held])
         passages = [self.divide(document, row)[1] for document, row in zip(self.held, rows, strict=True)]
         lengths = split.scored_lengths(np.array([len(passage) for passage in passages], int), limit)
         scored = [passage[:length] for passage, length in zip(passages, lengths, strict=True) if length]

@@ -68,7 +68,7 @@ class Stream:
     def _refill(self) -> None:
         groups, corpus = next(self.bundles), self.corpus
         found = [document for group in groups for document in group.documents]
-        rows = corpus.tokenizer.encode([document.text for document in found])
+        rows = corpus.tokenizer.encode_documents([document.text for document in found])
         kept = (corpus.divide(document, row)[0] for document, row in zip(found, rows, strict=True))
         self.queue.extend((group.place, np.concatenate(list(islice(kept, len(group.documents))))) for group in groups)
 

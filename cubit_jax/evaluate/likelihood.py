@@ -1,6 +1,7 @@
 """Log-likelihoods of continuations: batched by length, with one compiled program for each power of two."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -92,7 +93,7 @@ def log_likelihoods(
             windows.append(_Window(tokens[max(end - longest - 1, 0) : first], tokens[first:end], i))
     sums, misses = np.zeros(len(requests)), np.zeros(len(requests), int)
     shards, done = row_shards(trained.mesh), 0
-    score = jax.jit(score_trees, out_shardings=NamedSharding(trained.mesh, P()))
+    score = jax.jit(partial(score_trees, eot=trained.tokenizer.eot), out_shardings=NamedSharding(trained.mesh, P()))
     with progress("scoring", len(windows)) as update, jax.set_mesh(trained.mesh):
         for _, group in groupby(_trees(windows, 1024 if on_cpu() else 8192), lambda tree: tree.length):
             tables = zip(*((tree.columns, tree.paths, tree.targets) for tree in group), strict=True)

@@ -49,7 +49,9 @@ def read_stream(
     """All of `data` in order, or else the run's validation documents, cut to `max_tokens` targets."""
     limit = None if max_tokens is None else max_tokens + 1
     if data is not None:
-        parts = {data: read_tokens(data, trained.tokenizer, trained.config.data, limit, text_field)}
+        tokens = read_tokens(data, trained.tokenizer, trained.config.data, limit, text_field)
+        closed = len(tokens) != limit and tokens[-1] in trained.tokenizer.closing  # No model is scored on the last end.
+        parts = {data: tokens[:-1] if closed else tokens}
     else:
         parts = Run.open(run).validation() if is_run(resolve(run)) else {}
     if sum(map(len, parts.values())) < 2:

@@ -81,7 +81,9 @@ def scores(report: dict[str, Any]) -> list[dict[str, Any]]:
 def keep_scores(run: str | PathLike[str], model: CubitLM, limit: int | None, rows: list[dict[str, Any]]) -> None:
     settings = [sorted({(row["task"], row["fingerprint"]) for row in rows}), model.max_length]
     cut = {} if model.max_length == model.trained.config.data.seq_len else {"max_length": model.max_length}
-    keep(run, "tasks", model.trained.step, model.trained.weights, settings, {"limit": limit, **cut, "results": rows})
+    opens = {} if model.trained.tokenizer.imported else {"starts_document": True}
+    content = {"limit": limit, **cut, **opens, "results": rows}
+    keep(run, "tasks", model.trained.step, model.trained.weights, [*settings, *opens], content)
 
 
 def write_samples(report: dict[str, Any], path: Path) -> None:

@@ -60,7 +60,7 @@ class Prefill(_Recording):
         return super().shift(x, steps)
 
     def recur(self, function: Recurrence, initial: Any, inputs: Any) -> Any:
-        state, outputs = self._scan(function, initial, inputs)
+        state, outputs = self._scan(function, initial, inputs, self._begins(inputs))
         self._states.append(state)
         return outputs
 

@@ -71,15 +71,17 @@ class Context:
 
         `inputs` are [batch, time, ...]. The state is [batch, ...], and is `initial` at each document's start.
         """
-        return self._scan(function, initial, inputs)[1]
+        return self._scan(function, initial, inputs, self._begins(inputs))[1]
 
-    def _scan(self, function: Recurrence, initial: Any, inputs: Any) -> tuple[Any, Any]:
+    def _scan(self, function: Recurrence, initial: Any, inputs: Any, begins: Array) -> tuple[Any, Any]:
         def step(state: Any, token: tuple[Array, Any]) -> tuple[Any, Any]:
             return function(where_rows(token[0], initial, state), token[1])
 
-        begins = self._offsets(jax.tree.leaves(inputs)[0]) == 0
         state, outputs = jax.lax.scan(step, initial, jax.tree.map(lambda x: x.swapaxes(0, 1), (begins, inputs)))
         return state, jax.tree.map(lambda x: x.swapaxes(0, 1), outputs)
+
+    def _begins(self, inputs: Any) -> Array:
+        return self._offsets(jax.tree.leaves(inputs)[0]) == 0
 
     def _offsets(self, x: Array) -> Array:
         """Each token's place in its document."""

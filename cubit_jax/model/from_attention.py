@@ -12,7 +12,7 @@ from cubit_jax.config.model import ModelConfig
 from cubit_jax.model.language_model import Params
 from cubit_jax.model.stacks import row
 
-RIDGE = 3.0  # The least that keeps SmolLM2-135M's loss within 0.02. benchmarks/from_attention.py finds it.
+RIDGE = 5.0  # The least whole one that keeps SmolLM2-135M's loss within 0.02. See benchmarks/from_attention.py.
 
 
 def applies(old: ModelConfig, new: ModelConfig) -> bool:

@@ -126,14 +126,11 @@ class LanguageModel(nnx.Module):
         remat, unroll = self.config.remat, bool(self.config.unroll)
         if remat != "none":  # A trainer replaces "auto" with what suits the device's memory.
             policy = _POLICIES["keep_products" if remat == "auto" else remat]
-            layer = jax.checkpoint(layer, policy=policy, prevent_cse=unroll or not self._all_alike, static_argnums=(0,))
+            # XLA removes a loop of one turn, and would then merge what is recomputed with the original.
+            loose = self.config.layers > 1 and any(x.repeats == 1 for x in stacks.stretches(self.config.each_layer))
+            layer = jax.checkpoint(layer, policy=policy, prevent_cse=unroll or loose, static_argnums=(0,))
         x, largest = stacks.scan(layer, self.embed(tokens), self.stacks, self.config, unroll)
         return self.norm(x), jnp.concatenate(jax.tree.leaves(largest)).max()
-
-    @property
-    def _all_alike(self) -> bool:
-        """If not, a layer may be in a scan of one turn, whose loop XLA removes."""
-        return len(self.config.mixers) == len(self.config.windows) == 1
 
     def health(self) -> dict[str, Array]:
         """What the mixers give to be watched, over all their layers."""

@@ -28,8 +28,9 @@ class Trees(NamedTuple):
 class _Paths(Context):
     """A layer sees nodes. Only the mixing sees whole paths."""
 
-    def __init__(self, config: ModelConfig, trees: Trees) -> None:
-        super().__init__(config, trees.positions)
+    def __init__(self, config: ModelConfig, trees: Trees, segment_ids: Array | None) -> None:
+        """`segment_ids` has a row for each path of each tree."""
+        super().__init__(config, trees.positions, segment_ids)
         self.trees = trees
 
     def _spread(self, *arrays: Array) -> list[Array]:
@@ -53,19 +54,21 @@ class _Paths(Context):
         return self._collect(super().shift(self._spread(x)[0], steps))
 
     def recur(self, function: Recurrence, initial: Any, inputs: Any) -> Any:
-        def along(paths: Array) -> Any:
-            on_path = jax.tree.map(lambda x: jax.vmap(lambda row, path: row[path])(x, paths), inputs)
-            return self._scan(function, initial, on_path)[1]
+        def each_path(x: Array) -> Array:
+            return x.reshape(*self.trees.paths.shape, *x.shape[2:])
 
-        outputs = jax.vmap(along, in_axes=1, out_axes=1)(self.trees.paths)
+        spread = jax.tree.map(lambda x: self._spread(x)[0], inputs)
+        along = jax.vmap(lambda begins, x: self._scan(function, initial, x, begins)[1], in_axes=1, out_axes=1)
+        outputs = along(*jax.tree.map(each_path, (self._begins(spread), spread)))
         return jax.tree.map(lambda x: self._collect(jax.lax.collapse(x, 0, 2)), outputs)
 
 
-def score_trees(model: LanguageModel, trees: Trees) -> tuple[Array, Array]:
-    """Each target's log-probability, and whether it is the likeliest token."""
+def score_trees(model: LanguageModel, trees: Trees, eot: int) -> tuple[Array, Array]:
+    """Each target's log-probability, and whether it is the likeliest token. `eot` starts a document."""
+    segment_ids = model.segments(jax.lax.collapse(jax.vmap(jnp.take)(trees.tokens, trees.paths), 0, 2), eot)
 
     def layer(config: ModelConfig, x: Array, block: Block) -> tuple[Array, None]:
-        return block(x, context=_Paths(config, trees)), None
+        return block(x, context=_Paths(config, trees, segment_ids)), None
 
     def score(column: tuple[Array, Array]) -> tuple[Array, Array]:
         logits, targets = model.logits(column[0]), column[1]

@@ -31,7 +31,7 @@ class Tiling:
     @classmethod
     def choose(cls, batch: int, length: int, heads: int, window: int | None = None) -> Self:
         """Tiles that stay in cache on a CPU; on an accelerator, few and wide, over all heads at once."""
-        shape, seen = (batch, length, heads), window or length
+        shape, seen = (batch, length, heads), min(4 * (window or length), length)
         if not on_cpu():
             widest = 2 ** int(math.log2(_ACCELERATOR_SCORES / (batch * heads)) / 2)
             return cls(shape, _even_tile(length, min(max(min(widest, window or widest), 256), 2048), 128), batch, heads)

@@ -10,9 +10,8 @@ from etils import epath
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
-from cubit_jax.config.effects import Effect
 from cubit_jax.config.plugins import modules_of
-from cubit_jax.config.schema import Config, effect_of, validate
+from cubit_jax.config.schema import Config, portable_model, validate
 from cubit_jax.data.tokenizer import Tokenizer, load_tokenizer
 from cubit_jax.model.language_model import Params
 from cubit_jax.run.files import read_object, write_whole
@@ -43,15 +42,8 @@ def check_free(folder: epath.Path) -> None:
 def write(folder: epath.Path, params: Params, config: Config, tokenizer: Tokenizer, step: int) -> None:
     """Of the config, only what a reader needs: it names no path, and nothing of the training hardware."""
     content = safetensors.save({_name(path): np.ascontiguousarray(x) for path, x in jax.tree.leaves_with_path(params)})
-    wanted: Any = {"model": True, "data": {"seq_len", "text_field"}, "train": {"dtype"}}
-    sections = config.model_dump(
-        mode="json",
-        include=wanted,
-    )
-    model = sections["model"]
-    sections["model"] = {key: x for key, x in model.items() if effect_of(f"model.{key}") is not Effect.SPEED}
-    if not config.model.options:
-        del sections["model"]["options"]
+    wanted: Any = {"data": {"seq_len", "text_field"}, "train": {"dtype"}}
+    sections = {"model": portable_model(config.model)} | config.model_dump(mode="json", include=wanted)
     facts = {"step": step, "sha256": hashlib.sha256(content).hexdigest(), "tokenizer": tokenizer.fingerprint}
     if plugin := modules_of(config.model.mixers):
         facts["plugin"] = plugin

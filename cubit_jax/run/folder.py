@@ -105,6 +105,7 @@ class Run:
             tokenizer = None
         if not tokenizer or tokenizer.fingerprint != self.facts["tokenizer"]:
             raise DamageError(f"{self.folder}/tokenizer.json is missing, or is not the one that the run used.")
+        tokenizer.imported |= self.facts["corpus"] is None  # Version 1 did not say so in the tokenizer's files.
         return tokenizer
 
     def tokenizer_name(self) -> str:

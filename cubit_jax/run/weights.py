@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from os import PathLike
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from etils import epath
@@ -40,13 +40,29 @@ def _mesh_for_reading(config: Config) -> Mesh:
         return make_mesh(config.model_copy(update={"data": data, "mesh": MeshConfig()}))
 
 
+def one_device() -> Mesh:
+    """For weights that are only to be written out. On the CPU, that takes no copy of them."""
+    return make_mesh(Config(), jax.local_devices(backend="cpu")[:1])
+
+
+def _description(folder: epath.Path) -> dict[str, Any] | None:
+    """That of an export, or None for a run."""
+    if is_run(folder) or not (folder / "config.json").exists():
+        return None
+    if not (exported := exports.description(folder)):
+        raise UserError(f"{folder} is neither a run folder nor an export. `cubit import` reads a Hugging Face model")
+    return exported
+
+
+def read_config(path: str | PathLike[str]) -> Config:
+    exported = _description(resolve(path))
+    return exports.read_config(exported) if exported else Run.open(path).config
+
+
 def load(path: str | PathLike[str], step: int | None = None, mesh: Mesh | None = None) -> Trained:
     """The weights of an export, or of a run's checkpoint at `step` (by default its latest), sharded over `mesh`."""
     folder = resolve(path)
-    exported = None
-    if not is_run(folder) and (folder / "config.json").exists() and not (exported := exports.description(folder)):
-        raise UserError(f"{folder} is neither a run folder nor an export. `cubit import` reads a Hugging Face model")
-    config = exports.read_config(exported) if exported else Run.open(folder).config
+    exported, config = _description(folder), read_config(folder)
     if config.model.implementation in ("flash", "mosaic_gpu"):  # These suited the devices that it trained on.
         config = config.model_copy(update={"model": replace(config.model, implementation="auto")})
     for mixer in config.model.mixers:

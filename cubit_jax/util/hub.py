@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from cubit_jax.util.errors import PassingError
 
@@ -25,6 +26,7 @@ def download(repository: str, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        answer: Any = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        status = getattr(getattr(answer, "response", None), "status_code", None)
         kind = ValueError if status in (400, 401, 403, 404) else PassingError
-        raise kind(f"it is not a folder here, and the hub did not supply {name}: {error}") from None
+        raise kind(f"it is not a folder here, and the hub did not supply {name}: {answer or error}") from None

@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +8,10 @@ import pytest
 from safetensors.numpy import save_file
 
 import cubit_jax
+from cubit_jax.config.data import DataConfig
+from cubit_jax.data.corpus import open_corpus
 from cubit_jax.data.tokenizer import byte_definition, load_tokenizer
+from cubit_jax.evaluate.perplexity import read_stream
 from tests.vocabularies import save, special, template
 
 CONFIG = {
@@ -91,12 +95,15 @@ def test_a_sharded_llama_keeps_its_logits_and_its_start_token(cubit, tmp_path):
     ("config", "tensors", "message"),
     [
         ({"model_type": "gemma"}, {}, "gemma"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, {}, "rope_scaling"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 8}}, {}, "rope_scaling"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 8, "mscale": 0.7}}, {}, "mscale"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, {}, "layer_types"),
+        ({"model_type": "cubit", "format_version": 2}, {}, "upgrade"),
         ({"rope_parameters": {"rope_type": "yarn"}}, {}, "yarn"),
         ({"attention_bias": True, "mlp_bias": True}, {}, "attention_bias = True; mlp_bias"),
         ({"sliding_window": 64}, {}, "sliding_window"),
         ({"hidden_act": "gelu"}, {}, "hidden_act"),
-        ({"head_dim": 8}, {}, "head_dim"),
+        ({"head_dim": 8}, {}, "k_proj"),
         ({"quantization_config": {"bits": 4}}, {}, "quantization_config"),
         ({"hidden_size": "16"}, {}, "hidden_size"),
         ({"vocab_size": 100}, {}, "tokenizer has 257"),
@@ -123,3 +130,26 @@ def test_unreadable_files_are_refused(cubit, tmp_path):
     (source / "config.json").write_text("[1]")
     assert "config.json is not a JSON object" in cubit(*words, fails=True)
     assert "neither a folder nor a hub name" in cubit("import", tmp_path / "absent", *words[2:], fails=True)
+
+
+def test_tied_weights_may_be_stored_only_as_the_head(cubit, tmp_path):
+    source = llama(tmp_path / "llama", {"tie_word_embeddings": True}, {"model.embed_tokens.weight": None})
+    cubit("import", source, "--run-dir", tmp_path / "run")
+    np.testing.assert_array_equal(cubit_jax.load(tmp_path / "run").model.table, TENSORS["lm_head.weight"].astype("f"))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_document_ends_with_the_end_token_if_another_starts_it(cubit, tmp_path, stream):
+    source, run = llama(tmp_path / "llama"), tmp_path / "run"
+    save(byte_definition() | {"added_tokens": [special("<s>", 256), special("</s>", 257)]}, source)
+    (source / "special_tokens_map.json").write_text(json.dumps({"bos_token": {"content": "<s>"}, "eos_token": "</s>"}))
+    cubit("import", source, "--run-dir", run)
+    (text := tmp_path / "text.jsonl").write_text("".join(f'{{"text": "a</s>{i:03}"}}\n' for i in range(300)))
+    keys = {"path": str(text), "tokenizer": str(run), "seq_len": 39, "batch_size": 1, "stream": stream}
+    corpus = open_corpus(DataConfig(**keys))
+    with closing(corpus.batches(0, 0, [0])) as batches:
+        for tokens in next(batches).tokens[0], corpus.validation()["validation"]:
+            starts, ends = (np.flatnonzero(tokens[:-1] == 257), np.flatnonzero(tokens[1:] == 256))
+            assert starts.tolist() == ends.tolist() and set(np.diff(ends)) == {10}
+    scored = read_stream(cubit_jax.load(run), run, str(text), None).tokens
+    assert scored[:11].tolist() == [256, *b"a</s>000", 257, 256] and len(scored) == 300 * 10 - 1

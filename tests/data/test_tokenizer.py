@@ -72,7 +72,7 @@ def test_the_start_of_a_long_text_has_the_tokens_of_the_whole(kind):
 def test_a_start_token_is_found_and_padding_is_not_one():
     padding = {"strategy": {"Fixed": 9}, "direction": "Left", "pad_id": 0, "pad_type_id": 0, "pad_token": "<unk>"}
     tokenizer = Tokenizer(vocabularies.sentencepiece() | {"padding": padding})
-    assert (tokenizer.eot, tokenizer.opening, tokenizer.with_opening_as_eot().eot) == (2, 1, 1)
+    assert (tokenizer.eot, tokenizer.opening) == (2, "<s>")
     assert Tokenizer(vocabularies.unigram() | {"padding": padding}).opening is None
 
 

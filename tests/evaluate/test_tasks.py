@@ -1,5 +1,6 @@
 import json
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -62,7 +63,7 @@ def test_long_requests_are_cut_as_the_harness_cuts_them(adapter, direct):
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
     text = "A text of seventy-odd bytes, for a model that reads thirty-two at a time."
-    windows = map(make_disjoint_window, get_rolling_token_windows(list(text.encode()), 256, 32, 1))
+    windows = map(make_disjoint_window, get_rolling_token_windows([256, *text.encode()], 256, 32, 1))
     wanted = sum(direct(*window).expected for window in windows)
     assert adapter.loglikelihood_rolling([SimpleNamespace(args=(text,))]) == [pytest.approx(wanted, rel=1e-4)]
     results = adapter.loglikelihood([SimpleNamespace(args=pair) for pair in ((text, " Yes"), ("", "No"))])
@@ -70,7 +71,7 @@ def test_long_requests_are_cut_as_the_harness_cuts_them(adapter, direct):
 
 
 def test_generation_stops_where_each_request_asks(adapter, trained):
-    steps = continue_tokens(trained, [list(b"Two"), list(b"A second")], 12, Sampling(0), 0)
+    steps = continue_tokens(trained, [[256, *b"Two"], [256, *b"A second"]], 12, Sampling(0), 0)
     one, two = map("".join, zip(*steps, strict=True))
     stop = max(one, two, key=len)[3:5]
     options = {"until": [stop], "max_gen_toks": 12}
@@ -80,7 +81,7 @@ def test_generation_stops_where_each_request_asks(adapter, trained):
 
 def test_a_local_task_is_scored_and_kept(cubit, random_run, folder, direct):
     rows = cubit("tasks", random_run, "--task-dir", folder, "--limit", 8, "--json", "--samples", folder / "s.jsonl")
-    wanted = [[direct(x["question"].encode(), f" {c}".encode()) for c in x["choices"]] for x in ITEMS[:8]]
+    wanted = [[direct([256, *x["question"].encode()], f" {c}".encode()) for c in x["choices"]] for x in ITEMS[:8]]
     samples = map(json.loads, (folder / "s.jsonl").read_text().splitlines())
     assert [[value for value, _ in sample["filtered_resps"]] for sample in samples] == wanted
     right = [np.argmax([x.expected for x in row]) == item["label"] for row, item in zip(wanted, ITEMS, strict=False)]
@@ -88,7 +89,14 @@ def test_a_local_task_is_scored_and_kept(cubit, random_run, folder, direct):
     assert (rows[0]["value"], rows[0]["standard_error"]) == pytest.approx((np.mean(right), np.std(right) / 7**0.5))
     assert "acc_norm" in cubit("tasks", random_run, "--task-dir", folder, "--tasks", "odd", "--limit", 8)
     (kept,) = (random_run / "results").glob("tasks-*")
-    assert json.loads(kept.read_text()) == {"version": 1, "step": 2, "limit": 8, "results": rows}
+    assert json.loads(kept.read_text()) == {
+        "version": 1,
+        "step": 2,
+        "weights": ANY,
+        "limit": 8,
+        "starts_document": True,
+        "results": rows,
+    }
     cubit("tasks", random_run, "--task-dir", folder, "--limit", 8, "--max-length", 7)
     assert {json.loads(path.read_text()).get("max_length") for path in kept.parent.glob("tasks-*")} == {None, 7}
     assert "exists" in cubit("tasks", random_run, "--samples", folder / "odd.jsonl", fails=True)

@@ -85,12 +85,15 @@ def test_a_step_never_copies_the_cache():
 def test_a_shared_prefix_scores_as_whole_sequences_do(changes):
     model, text = build(changes), TEXT[[2, 2, 2]]
     text[1, 4:] = TEXT[0, 4:]
+    text[1, 5] = 0
     nodes = np.array([[*text[0, :7], *text[1, 4:7]], [*range(7), 4, 5, 6], [0] * 7 + [1] * 3])
     paths = np.array([range(7), [0, 1, 2, 3, 7, 8, 9]])
     with jax.default_matmul_precision("highest"):
         wanted = jax.nn.log_softmax(np.asarray(forward(model, text))[:2, :7]).reshape(14, -1)
         targets = np.where(np.arange(14) % 2, np.argmax(wanted, 1), np.argmin(wanted, 1))
-        values, greedy = jax.jit(score_trees)(model, Trees(*(x[None] for x in (*nodes, paths, paths.ravel(), targets))))
+        values, greedy = jax.jit(score_trees)(
+            model, Trees(*(x[None] for x in (*nodes, paths, paths.ravel(), targets))), 0
+        )
     np.testing.assert_allclose(values[0], np.asarray(wanted)[np.arange(14), targets], atol=1e-4)
     assert greedy[0].tolist() == [False, True] * 7
 
