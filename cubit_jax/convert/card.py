@@ -32,7 +32,7 @@ model = AutoModelForCausalLM.from_pretrained(FOLDER{trust})
 print(tokenizer.decode(model.generate(**tokenizer("Once", return_tensors="pt"), max_new_tokens=50)[0]))
 ```
 
-{form}
+{form}{start}
 
 ## Architecture
 
@@ -43,6 +43,7 @@ print(tokenizer.decode(model.generate(**tokenizer("Once", return_tensors="pt"), 
 _OWN_CODE = "The architecture is in `modeling_cubit.py`, which needs only PyTorch and transformers 5."
 _LLAMA = "The architecture is Llama's."
 _UNMASKED = " It was trained to see one document at a time, which Llama does not enforce, so give it one at a time."
+_UNSTARTED = " To make a prompt the start of a document, put `tokenizer.bos_token` before it."
 _SHOWN = "mixer", "window", "layers", "width", "heads", "key_heads", "mlp", "norm", "positions", "vocab_size"
 
 
@@ -57,6 +58,7 @@ def card(source: epath.Path, trained: Trained, dtype: str) -> str:
         dtype=dtype,
         trust="" if llama else ", trust_remote_code=True",
         form=_LLAMA + _UNMASKED * model.mask_documents if llama else _OWN_CODE,
+        start="" if trained.tokenizer.imported or trained.tokenizer.encode_prompt("") else _UNSTARTED,
         settings="\n".join(f"| `{key}` | {_plain(json.dumps(x))} |" for key, x in settings.items() if x is not None),
     )
     rows = [f"| {what} | {value:.4f} |\n" for what, value in _measured(source, trained) if value is not None]

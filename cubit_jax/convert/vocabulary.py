@@ -68,14 +68,14 @@ def _llama_spaces(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def theirs(tokenizer: Tokenizer) -> dict[str, dict[str, Any]]:
-    """By file name. Unless the tokenizer was imported, they put the token that starts a document before each text."""
+    """By file name. With them, transformers gives the ids of `Tokenizer.encode_prompt`."""
     definition, start = tokenizer.definition, tokenizer.start
     if not tokenizer.imported:
         single = [{"SpecialToken": {"id": start, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
         pair = [*single, single[0], {"Sequence": {"id": "B", "type_id": 0}}]
         tokens = {start: {"id": start, "ids": [tokenizer.eot], "tokens": [start]}}
         template = {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": tokens}
-        definition = definition | {"post_processor": template}
+        definition = definition | {"post_processor": template if tokenizer.encode_prompt("") else None}
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": start,

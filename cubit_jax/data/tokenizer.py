@@ -33,6 +33,7 @@ class Tokenizer:
         ids = listed_ids(definition)
         self.end = next((x for x in (end, *END_TOKENS) if x in ids), END_TOKENS[0])
         self.start, self.imported = start or self.end, start is not None
+        self.starts_prompts = not self.imported  # A run or an export records this, and version 0.1.0 did not.
         marks = {token: ids.get(token, max(ids.values()) + 1) for token in (self.start, self.end)}
         self.definition = _for_training(definition, marks)
         self._json = json.dumps(self.definition, ensure_ascii=False, separators=(",", ":"))
@@ -81,7 +82,8 @@ class Tokenizer:
         If `framed`, an imported tokenizer adds what its own files say, and any other starts a document.
         """
         ids = self._encoder.encode_marked(text, framed and self.imported)
-        return [self.eot, *ids] if framed and not self.imported else ids
+        opens = self.starts_prompts or (not self.imported and self.opening == self.start)
+        return [self.eot, *ids] if framed and opens else ids
 
     def encode_start(self, text: str, limit: int) -> np.ndarray:
         """The first `limit` tokens, without the work of encoding all of a long text."""

@@ -81,7 +81,7 @@ def scores(report: dict[str, Any]) -> list[dict[str, Any]]:
 def keep_scores(run: str | PathLike[str], model: CubitLM, limit: int | None, rows: list[dict[str, Any]]) -> None:
     settings = [sorted({(row["task"], row["fingerprint"]) for row in rows}), model.max_length]
     cut = {} if model.max_length == model.trained.config.data.seq_len else {"max_length": model.max_length}
-    opens = {} if model.trained.tokenizer.imported else {"starts_document": True}
+    opens = {"starts_document": True} if model.trained.tokenizer.starts_prompts else {}
     content = {"limit": limit, **cut, **opens, "results": rows}
     keep(run, "tasks", model.trained.step, model.trained.weights, [*settings, *opens], content)
 

@@ -45,6 +45,7 @@ def write(folder: epath.Path, params: Params, config: Config, tokenizer: Tokeniz
     wanted: Any = {"data": {"seq_len", "text_field"}, "train": {"dtype"}}
     sections = {"model": portable_model(config.model)} | config.model_dump(mode="json", include=wanted)
     facts = {"step": step, "sha256": hashlib.sha256(content).hexdigest(), "tokenizer": tokenizer.fingerprint}
+    facts["starts_prompts"] = tokenizer.starts_prompts
     if plugin := modules_of(config.model.mixers):
         facts["plugin"] = plugin
     folder.mkdir(parents=True, exist_ok=True)
@@ -64,6 +65,7 @@ def read_config(described: dict[str, Any]) -> Config:
 def read(folder: epath.Path, described: dict[str, Any], shapes: Params) -> tuple[Params, Tokenizer]:
     """The weights, laid out as `shapes` asks, and the tokenizer."""
     tokenizer = load_tokenizer(str(folder))
+    tokenizer.starts_prompts = described.get("starts_prompts", False)
     try:
         content = (folder / "model.safetensors").read_bytes()
         found = {"sha256": hashlib.sha256(content).hexdigest(), "tokenizer": tokenizer.fingerprint}

@@ -57,7 +57,7 @@ class Run:
         custom: Mapping[str, str] = {},
     ) -> "Run":
         """Describe a run that has no checkpoint yet. `corpus` is `Corpus.facts`, and is empty for an imported model."""
-        facts: dict[str, Any] = {"corpus": None, "rules": None, **corpus}
+        facts: dict[str, Any] = {"corpus": None, "rules": None, **corpus, "starts_prompts": tokenizer.starts_prompts}
         facts |= {"tokenizer": tokenizer.fingerprint, "parameters": parameters, "checkpoint": None}
         facts |= {"plugin": modules_of(config.model.mixers), "ran": {}, "custom": {}, "milestones": [], "changes": []}
         run = cls(folder, config, facts).changed(config, 0, ran, custom)
@@ -105,7 +105,7 @@ class Run:
             tokenizer = None
         if not tokenizer or tokenizer.fingerprint != self.facts["tokenizer"]:
             raise DamageError(f"{self.folder}/tokenizer.json is missing, or is not the one that the run used.")
-        tokenizer.imported |= self.facts["corpus"] is None  # Version 1 did not say so in the tokenizer's files.
+        tokenizer.starts_prompts = self.facts.get("starts_prompts", False)
         return tokenizer
 
     def tokenizer_name(self) -> str:
