@@ -14,6 +14,7 @@ def register(commands: Any) -> None:
     report = file_of(".html", ".md", ".csv")
     add("--out", type=report, default="comparison.html", metavar="FILE", help=".html, .md or .csv (%(default)s)")
     add("--baseline", help="key=value, a variant's name or a run folder (default: model.mixer=attention)")
+    add("--best-over", metavar="KEY", help="compare each arm at its best value of this, as chosen by its lowest seed")
     parser.set_defaults(run=run)
 
 
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     from cubit_jax.compare import pages, report
     from cubit_jax.compare.groups import compare
 
-    comparison, kind = compare(args.runs, args.baseline), args.out.suffix.lower()
+    comparison, kind = compare(args.runs, args.baseline, args.best_over), args.out.suffix.lower()
     for note in comparison.notes:
         say(note)
     if kind == ".csv":

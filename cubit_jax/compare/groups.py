@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
+from cubit_jax.compare.best import at_best
+from cubit_jax.compare.budgets import add_equal_budgets
 from cubit_jax.compare.records import Measure, Record, read_record
 from cubit_jax.config.effects import Effect
 from cubit_jax.config.presets import dotted, nearest, read_config
@@ -104,10 +106,13 @@ def _readable(paths: Sequence[str]) -> tuple[list[Record], list[str]]:
     return records, [f"{folder.name} cannot be read, and is left out: {error}" for folder, error in errors.items()]
 
 
-def compare(paths: Sequence[str], baseline: str | None = None) -> Comparison:
+def compare(paths: Sequence[str], baseline: str | None = None, best_over: str | None = None) -> Comparison:
     records, notes = _readable(paths)
     automatic = [record.run for record in records if record.run.config.train.dtype == "auto"]
     types = {run.settings()["train.dtype"] for run in automatic} - {"auto"}
+    if best_over:
+        records, choices = at_best(records, best_over, lambda record: _settings(record, types))
+        notes += choices
     found: dict[Any, dict[Any, Group]] = defaultdict(dict)
     for record in records:
         run, settings = record.run, _settings(record, types)
@@ -120,8 +125,9 @@ def compare(paths: Sequence[str], baseline: str | None = None) -> Comparison:
         notes.insert(0, "The runs differ in training data or tokenizer, so they are in sections, not ranked together.")
     for groups in sections:
         _label(groups)
+        add_equal_budgets([record for group in groups for record in group.records])
     finished = [[group for group in groups if group.records[0].finished] for groups in sections]
-    if not sum([_choose_baselines(groups, baseline or DEFAULT_BASELINE) for groups in finished]):
+    if not sum([_choose_baselines(groups, baseline or DEFAULT_BASELINE, best_over) for groups in finished]):
         if baseline:
             labels = {group.label for groups in finished for group in groups}
             raise UserError(f"--baseline {baseline} matches no finished run; {nearest(baseline, labels)}")
@@ -156,9 +162,9 @@ def _label(groups: list[Group]) -> None:
             group.label = f"{group.label} {group.particulars}".strip() or str(group.settings["model.mixer"])
 
 
-def _choose_baselines(groups: list[Group], wanted: str) -> bool:
+def _choose_baselines(groups: list[Group], wanted: str, tuned: str | None) -> bool:
     """Gives each group the nearest candidate that matches it. Returns whether there was any candidate."""
-    keys = [key for key in (groups[0].settings if groups else ()) if effect_of(key).changes_learning]
+    keys = [key for key in (groups[0].settings if groups else ()) if effect_of(key).changes_learning and key != tuned]
     place = resolve(wanted)
     named = [g for g in groups if g.label == wanted or any(place == record.run.folder for record in g.records)]
     if named:

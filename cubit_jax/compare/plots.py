@@ -50,7 +50,7 @@ def svg(plot: Plot, creator: str) -> bytes:
         warnings.filterwarnings("ignore", "Glyph")  # The reader's browser has the fonts.
         across = 2 if max(len(curve.label) for curve in plot.curves) < 28 else 1
         figure = Figure((5, 3.4 + 0.2 * len(plot.curves) / across), layout="constrained")
-        axes, by_length = figure.subplots(), plot.x.endswith("length")
+        axes, by_length = figure.subplots(), plot.x.endswith(("length", "position", "difficulty"))
         for index, (label, colour, x, y, margins) in enumerate(plot.curves):
             turn, colour = divmod(colour, len(COLOURS))
             line: Any = {"color": COLOURS[colour], "ls": ("-", "--", ":", "-.")[turn % 4], "lw": 1.3, "ms": 4}
@@ -93,5 +93,23 @@ def plot_perplexities(results: Sequence["Perplexity"], trained_length: int, path
         if lengths[0] <= trained_length <= lengths[-1]:
             axes.axvline(trained_length, color="grey", linestyle=":", label="training length")
     right.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=150)
+
+
+def plot_grid(rows: Sequence[dict[str, Any]], keys: Sequence[str], title: str, path: Path) -> None:
+    """A heat map. `keys` name what goes across, what goes down and what fills the cells."""
+    across, down = (sorted({row[key] for row in rows}) for key in keys[:2])
+    cells = np.full((len(down), len(across)), np.nan)
+    for row in rows:
+        cells[down.index(row[keys[1]]), across.index(row[keys[0]])] = row[keys[2]]
+    figure = Figure((max(5, 2 + 0.8 * len(across)), 1.6 + 0.5 * len(down)), layout="constrained")
+    axes, top = figure.subplots(), max(np.nanmax(cells), 1)
+    figure.colorbar(axes.imshow(cells, cmap="Blues", vmin=0, vmax=top, aspect="auto"), label=keys[2])
+    for y, x in np.argwhere(np.isfinite(cells)).tolist():
+        axes.text(x, y, f"{cells[y, x]:.2f}", ha="center", va="center", color="w" if cells[y, x] > top / 2 else "k")
+    axes.set_xticks(range(len(across)), [f"{value:,}" for value in across])
+    axes.set_yticks(range(len(down)), [f"{value:g}" for value in down])
+    axes.set(title=title, xlabel=keys[0], ylabel=keys[1])
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=150)

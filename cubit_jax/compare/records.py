@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from etils import epath
@@ -19,7 +19,7 @@ from cubit_jax.util.errors import DamageError, UserError
 class Measure(NamedTuple):
     """Two figures may be compared only if their measures are equal."""
 
-    kind: str  # loss, validation_loss or task.
+    kind: str  # loss, validation_loss, equal, task or probe.
     basis: str  # What was scored, in words.
     column: int | str  # A length, or a task and its metric.
     fingerprint: str = ""
@@ -32,13 +32,24 @@ class Record:
     state: Literal["finished", "unfinished", "diverged"]
     figures: dict[Measure, float]  # At the last step. NaN stands for any value that was not finite.
     notes: list[str]
+    positions: dict[Measure, dict[int, float]] = field(default_factory=dict)  # A loss, by each part's last position.
 
     @property
     def finished(self) -> bool:
         return self.state == "finished"
 
+    @property
+    def validation_basis(self) -> str:
+        return _validation_basis(self.run)
+
     def series(self, key: str) -> dict[int, dict[str, Any]]:
         return {line["step"]: line for line in self.lines if key in line}
+
+
+def _validation_basis(run: Run) -> str:
+    train, data = run.config.train, run.config.data
+    scored = min(train.validation_batches * data.batch_size * data.seq_len, data.validation_tokens)
+    return f"up to {scored:,} of {data.validation_tokens:,} validation tokens, at the training length"
 
 
 def read_record(folder: epath.Path) -> Record:
@@ -67,36 +78,40 @@ def _record(run: Run) -> Record:
         if len(own) < len(results):
             notes.append(f"{name} holds results that were measured on other weights, which are left out.")
         results = own
-    figures = {}
-    scored = min(train.validation_batches * data.batch_size * data.seq_len, data.validation_tokens)
+    figures, positions = {}, {}
     for line in lines:
         if line["step"] == step and "validation_loss" in line:
-            basis = f"up to {scored:,} of {data.validation_tokens:,} validation tokens, at the training length"
-            figures[Measure("validation_loss", basis, data.seq_len)] = line["validation_loss"]
+            figures[Measure("validation_loss", _validation_basis(run), data.seq_len)] = line["validation_loss"]
     for kind, content in results:
-        if content["step"] == step:
-            figures |= dict(_figures(kind, content))
+        for row in content["results"] if content["step"] == step else ():
+            figures |= (found := dict(_figures(kind, content, row)))
+            if row.get("by_position"):
+                positions[next(iter(found))] = {part["last"]: part["loss"] for part in row["by_position"]}
     if results and all(content["step"] != step for _, content in results):
         notes.append(f"{name} was evaluated only before its last step. Evaluate it again.")
     for change in run.facts.get("changes", ()):
         if change["step"] and effect_of(change["change"].split()[0]).changes_learning:
             notes.append(f"{name} changed at step {change['step']:,}: {change['change']}.")
     finite = {key: float(x) if x is not None and math.isfinite(x) else math.nan for key, x in figures.items()}
-    return Record(run, lines, "finished", finite, notes)
+    return Record(run, lines, "finished", finite, notes, positions)
 
 
-def _figures(kind: str, content: dict[str, Any]) -> Iterator[tuple[Measure, float | None]]:
-    for row in content["results"]:
-        if kind == "tasks":
-            basis = f"at most {content['limit']:,} items a task" if content["limit"] else "every item"
-            basis += f", reading at most {content['max_length']:,} tokens" if "max_length" in content else ""
-            basis += ", each at a document's start" if content.get("starts_document") else ""
-            yield Measure("task", basis, f"{row['task']} {row['metric']}", row["fingerprint"]), row["value"]
-        else:
-            part = f", the last {content['last']:,} of every {content['span']:,}" if content["last"] else ""
-            part += "".join(f", with {key}={json.dumps(x)}" for key, x in content.get("applied", {}).items())
-            basis = f"{row['tokens']:,} tokens of stream {content['stream'][:12]}{part}"
-            yield Measure("loss", basis, int(row["length"]), content["tokenizer"]), row["loss"]
-            for corpus, own in (row.get("by_corpus") or {}).items():
-                within = f"{basis}, of which {own['tokens']:,} are from {corpus}"
-                yield Measure("loss", within, int(row["length"]), content["tokenizer"]), own["loss"]
+def _figures(kind: str, content: dict[str, Any], row: dict[str, Any]) -> Iterator[tuple[Measure, float | None]]:
+    """Of one row of a result. The whole comes before its parts."""
+    applied = "".join(f", with {key}={json.dumps(x)}" for key, x in content.get("applied", {}).items())
+    if kind == "tasks":
+        basis = f"at most {content['limit']:,} items a task" if content["limit"] else "every item"
+        basis += f", reading at most {content['max_length']:,} tokens" if "max_length" in content else ""
+        basis += ", each at a document's start" if content.get("starts_document") else ""
+        yield Measure("task", basis, f"{row['task']} {row['metric']}", row["fingerprint"]), row["value"]
+    elif kind == "probe":
+        basis = f"{content['probe']} at length {row['length']:,}{applied}"
+        basis += f", where chance is {row['chance']:.4f} and the best score {row['best']:.4f}"
+        yield Measure("probe", basis, int(row["difficulty"]), row["fingerprint"]), row["accuracy"]
+    else:
+        part = f", the last {content['last']:,} of every {content['span']:,}" if content["last"] else ""
+        basis = f"{row['tokens']:,} tokens of stream {content['stream'][:12]}{part}{applied}"
+        yield Measure("loss", basis, int(row["length"]), content["tokenizer"]), row["loss"]
+        for corpus, own in (row.get("by_corpus") or {}).items():
+            within = f"{basis}, of which {own['tokens']:,} are from {corpus}"
+            yield Measure("loss", within, int(row["length"]), content["tokenizer"]), own["loss"]

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,13 @@ MOST_POINTS = 400
 TITLES = {
     "loss": "Loss by evaluation length (lower is better)",
     "validation_loss": "Last validation loss, by training length (lower is better)",
+    "equal": "Validation loss at equal FLOPs and at equal time (lower is better)",
+    "probe": "Probe accuracy, by difficulty",
     "task": "Task scores",
 }
+EQUAL = (
+    "The budget is the cheapest run's. Costlier runs are read before their rate has decayed, which counts against them."
+)
 KEY = (
     "Figures are means over seeds, and losses are in nats a token. With each is its gap to the baseline ± a 95% "
     "Student-t interval, paired by seed. Bold marks an interval that excludes zero; with no true gap, 1 in 20 does."
@@ -46,6 +52,10 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
             yield _table(scored, columns)
             if kind == "loss":
                 yield [plot for length, some in _by_length(scored) for plot in _length_plots(length, some, columns)]
+            elif kind == "probe":
+                yield [_by_column("Accuracy", "difficulty", "accuracy", scored, columns, float)]
+            elif kind == "equal":
+                yield EQUAL
         yield Heading(3, "Loss curves")
         yield [plot for length, some in _by_length(groups) for plot in _curve_plots(length, some)]
         yield Heading(3, "Size and speed")
@@ -86,31 +96,49 @@ def _by_length(groups: list[Group]) -> Iterator[tuple[int, list[Group]]]:
         yield length, [group for group in groups if group.settings["data.seq_len"] == length]
 
 
-def _length_plots(length: int, groups: list[Group], columns: list[Measure]) -> Iterator[Plot]:
-    perplexities, gaps = [], []
+def _by_column(title: str, x: str, y: str, groups: list[Group], columns: list[Measure], shown: Any) -> Plot:
+    curves = []
     for colour, group in enumerate(groups):
-        known = {measure.column: np.exp(group.mean(measure)) for measure in columns if group.figures(measure)}
-        perplexities.append(Curve(group.label, colour, list(known), list(known.values())))
+        known = {measure.column: shown(group.mean(measure)) for measure in columns if group.figures(measure)}
+        curves.append(Curve(group.label, colour, list(known), list(known.values())))
+    return Plot(title, x, y, curves)
+
+
+def _length_plots(length: int, groups: list[Group], columns: list[Measure]) -> Iterator[Plot]:
+    yield _by_column(
+        f"Perplexity, trained at length {length}", "evaluation length", "perplexity", groups, columns, np.exp
+    )
+    gaps, positions, longest = [], [], columns[-1]
+    for colour, group in enumerate(groups):
         if found := {measure.column: gap for measure in columns if (gap := group.gap(measure))}:
             margins = [gap.margin or 0 for gap in found.values()]
             gaps.append(Curve(group.label, colour, list(found), [gap.value for gap in found.values()], margins))
-    yield Plot(f"Perplexity, trained at length {length}", "evaluation length", "perplexity", perplexities)
+        if seeds := [record.positions[longest] for record in group.records if longest in record.positions]:
+            positions.append(Curve(group.label, colour, list(seeds[0]), np.mean([list(x.values()) for x in seeds], 0)))
     if gaps:
         yield Plot(f"Gap to the baseline, trained at length {length}", "evaluation length", "nats a token", gaps)
+    if positions:
+        yield Plot(f"Loss by position, trained at length {length}", "position", "nats a token", positions)
 
 
 def _curve_plots(length: int, groups: list[Group]) -> Iterator[Plot]:
-    for key, axis in ("loss", "tokens"), ("loss", "seconds"), ("validation_loss", "tokens"):
+    for key, axis in (
+        ("loss", "tokens"),
+        ("loss", "seconds"),
+        ("validation_loss", "tokens"),
+        ("validation_loss", "flops"),
+    ):
         curves = []
         for colour, group in enumerate(groups):
-            series = [record.series(key) for record in group.records]
+            series = [{s: x for s, x in record.series(key).items() if axis in x} for record in group.records]
             if steps := sorted(set(series[0]).intersection(*series)):
                 points = np.array([[(one[s][axis], one[s][key]) for s in steps] for one in series], float).mean(0)
                 x, y = np.transpose([part.mean(0) for part in np.array_split(points, min(len(steps), MOST_POINTS))])
                 curves.append(Curve(group.label, colour, x, y))
         if any(len(curve.x) > 1 for curve in curves):
             name = "Training" if key == "loss" else "Validation"
-            yield Plot(f"{name} loss against {axis}, at length {length}", axis, "nats a token", curves)
+            unit = axis.replace("flops", "FLOPs")
+            yield Plot(f"{name} loss against {unit}, at length {length}", unit, "nats a token", curves)
 
 
 def rows(comparison: Comparison) -> Iterator[dict[str, object]]:

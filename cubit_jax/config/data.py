@@ -68,6 +68,11 @@ class DataConfig(Reading):
         # Sorted, so that batches do not depend on the order in which a file lists the corpora.
         return {name: Source(**info.data | path[name].model_dump(exclude_unset=True)) for name in sorted(path)}
 
+    @property
+    def probe(self) -> str | None:
+        """The path, if it names a synthetic task."""
+        return self.path if isinstance(self.path, str) and self.path.startswith("probe://") else None
+
     def sources(self) -> dict[str, Source]:
         """The corpora by name. A lone one takes the name of its validation set."""
         if isinstance(self.path, dict):

@@ -91,7 +91,7 @@ def _measured(source: epath.Path, trained: Trained) -> Iterator[tuple[str, float
         for row in content["results"]:
             if kind == "tasks":
                 yield f"{_plain(row['task'])} {_plain(row['metric'])}, on {row['items']:,} items", row["value"]
-            else:
+            elif kind == "perplexity":
                 text = "validation text" if content["data"] == "validation" else f"the text {content['stream'][:8]}"
                 last = f", the last {content['last']:,} of each span" if content["last"] else ""
                 yield (

@@ -13,6 +13,7 @@ from cubit_jax.data.cache import cached_store, way_on
 from cubit_jax.data.contents import Contents, read_contents
 from cubit_jax.data.documents import BadInput, Skips, documents, nothing_in
 from cubit_jax.data.files import find
+from cubit_jax.data.generated import Generated
 from cubit_jax.data.options import check_options
 from cubit_jax.data.pieces import bundles, split_lazily
 from cubit_jax.data.prepare import WORK, Recipe
@@ -33,7 +34,7 @@ HUB_FINGERPRINTS = {"openai-community/gpt2": "f74a5db6cc853b5eb8dbdf6c"}  # Of t
 class Corpus:
     config: DataConfig
     tokenizer: Tokenizer
-    parts: dict[str, Any]  # All of them a Store, or all Streamed.
+    parts: dict[str, Any]  # All of them a Store, or all Streamed, or one Generated.
     weights: list[float]
     tokens: int | None  # For training. Unknown for a stream.
     contents: dict[str, Contents | None]  # A store has none.
@@ -51,6 +52,8 @@ class Corpus:
 
     def describe(self, steps: int) -> str:
         """What was read, and how often a run of this length sees each corpus."""
+        if self.config.probe:
+            return self.parts["validation"].describe()
         lines, tokens = [], steps * self.config.batch_size * self.config.seq_len
         for name, source in self.config.sources().items():
             lines += describe_files(source.label, self.contents[name])
@@ -67,6 +70,8 @@ class Corpus:
     ) -> Generator[Batch, None, None]:
         """These rows of each batch after `step` finished ones. A stream needs every row's cursor from that step."""
         parts, length, size = list(self.parts.values()), self.config.seq_len, self.config.batch_size
+        if self.config.probe:
+            return parts[0].batches(int(seed), int(step), rows)
         if self.tokens is None:
             return stream_batches(parts, self.weights, length, size, int(seed), int(step), rows, cursors)
         if short := [store for store in parts if store.tokens <= length]:
@@ -79,6 +84,8 @@ class Corpus:
 
 def corpus_tokenizer(config: DataConfig, stores: Iterable[Store | None] | None = None) -> Tokenizer:
     """That of a store in `data.path`, unless `data.tokenizer` may name another. A store's needs no network."""
+    if config.probe:
+        return load_tokenizer("bytes")
     for store in filter(None, stores or map(_existing_store, config.sources().values())):
         if "tokenizer" not in config.model_fields_set or config.tokenizer == store.manifest.get("tokenizer_name"):
             return store.tokenizer
@@ -92,6 +99,11 @@ def open_corpus(config: DataConfig, hosts: int = 1, facts: dict[str, Any] | None
 
     A run that resumes gives the `Corpus.facts` that it recorded, so that its sources are read as they were then.
     """
+    if config.probe:
+        if config.tokenizer != "bytes":
+            raise UserError("a probe has tokens of its own. Set data.tokenizer=bytes")
+        parts = {"validation": Generated(config.probe, config.seq_len)}
+        return Corpus(config, corpus_tokenizer(config), parts, [1], None, {}, CURRENT)
     if facts is None:
         return _open(config, hosts, CURRENT, is_new=True)
     rules = recorded_rules(facts)
@@ -168,6 +180,8 @@ def _encode(source: Source, contents: Contents, tokenizer: Tokenizer, limit: int
 
 def _existing_store(source: Source) -> Store | None:
     for path in source.paths:
+        if path.startswith("probe://"):
+            raise UserError(f"{path} is a probe, which cannot be mixed with other corpora or read as text.")
         if "://" not in path and find(f"{path}/{WORK}/settings") and not read_manifest(path):
             raise UserError(f"{path} is only partly prepared. Run the same `cubit prepare` again to finish it.")
     if len(source.paths) == 1:

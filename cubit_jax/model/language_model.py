@@ -38,6 +38,11 @@ _POLICIES = {
 }
 
 
+def unmarked(tokens: Ids) -> Ids:
+    """A batch holds a token that is not scored as its complement, which is negative."""
+    return jnp.where(tokens < 0, ~tokens, tokens)
+
+
 @dataclass(frozen=True)
 class Hooks:
     """Where a caller may say how arrays are laid out on devices. Neither changes any value."""

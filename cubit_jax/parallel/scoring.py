@@ -12,13 +12,14 @@ from jax.sharding import PartitionSpec as P
 
 from cubit_jax import ops
 from cubit_jax.model import LanguageModel
+from cubit_jax.model.language_model import unmarked
 from cubit_jax.ops.partition import on_cpu
 from cubit_jax.parallel.mesh import row_sharding, row_shards
 
 
 @partial(jax.jit, static_argnames=("eot", "last"))
 def _losses(model: LanguageModel, windows: Array, eot: int, last: int) -> Array:
-    inputs = windows[:, :-1].clip(0)
+    inputs = unmarked(windows[:, :-1])
     hidden, _ = model.hidden(inputs, model.segments(inputs, eot))
     losses = ops.token_losses(hidden[:, -last:], model.table, windows[:, -last:])
     return jax.lax.with_sharding_constraint(losses, P())
@@ -55,4 +56,4 @@ def validation_loss(model: LanguageModel, mesh: Mesh, eot: int, stream: np.ndarr
     starts = np.arange(0, len(stream) - 1, length)
     starts = starts[np.unique(np.linspace(0, len(starts) - 1, windows).astype(int))]
     total = sum(losses.sum(dtype=np.float64) for losses in score(model, mesh, eot, stream, starts, length))
-    return float(total / np.minimum(len(stream) - 1 - starts, length).sum())
+    return float(total / sum(np.count_nonzero(stream[start + 1 : start + length + 1] >= 0) for start in starts))

@@ -13,7 +13,7 @@ from cubit_jax.util.errors import UserError
 from cubit_jax.util.progress import say
 
 VERSION = 1
-_NAME = re.compile(r"(perplexity|tasks)-.*\.json")
+_NAME = re.compile(r"(perplexity|tasks|probe)-.*\.json")
 
 
 def keep(run: str | PathLike[str], kind: str, step: int, weights: str, settings: Any, content: dict[str, Any]) -> None:

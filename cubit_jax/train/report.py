@@ -30,7 +30,8 @@ class Report:
         self.resume_clock()
         if not is_leader():
             return
-        self._peak_rate = peak_flops(model.dtype.name) / model.flops_per_token(config.data.seq_len)
+        self._flops = model.flops_per_token(config.data.seq_len)
+        self._peak_rate = peak_flops(model.dtype.name) / self._flops
         axes = ", ".join(f"{axis} {size}" for axis, size in trainer.mesh.shape.items() if size > 1)
         say(corpus.describe(config.train.steps))
         say(
@@ -63,8 +64,7 @@ class Report:
         steps_a_second = (step - self._logged[0]) / (self.seconds - self._logged[1])
         self._logged, rate = (step, self.seconds), steps_a_second * self._tokens
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
-        totals = {"tokens": step * self._tokens, "seconds": self.seconds}
-        self._record(step, values | totals | {"tokens_per_second": rate, "mfu": rate / self._peak_rate})
+        self._record(step, values | {"tokens_per_second": rate, "mfu": rate / self._peak_rate})
         self._show(step, f"loss {values['loss']:.4f}  {rate:,.0f} tokens/s", steps_a_second)
 
     def validation(self, step: int, losses: dict[str, float]) -> None:
@@ -73,11 +73,13 @@ class Report:
         if len(losses) > 1:
             values |= {f"validation_loss/{name}": loss for name, loss in losses.items()}
         if self._log:
-            self._record(step, values | {"tokens": step * self._tokens, "seconds": self.seconds})
+            self._record(step, values)
             say(f"step {step:,}  " + "  ".join(f"{name} {loss:.4f}" for name, loss in values.items()))
         self.resume_clock()
 
     def _record(self, step: int, values: dict[str, float]) -> None:
+        tokens = step * self._tokens
+        values = values | {"tokens": tokens, "flops": float(tokens * self._flops), "seconds": self.seconds}
         for log in self._log, self._tracker:
             if log:
                 log.log(step, values)

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from cubit_jax import ops
 from cubit_jax.config.schema import Config
 from cubit_jax.data.tokenizer import digest
-from cubit_jax.model.language_model import LanguageModel, Params
+from cubit_jax.model.language_model import LanguageModel, Params, unmarked
 from cubit_jax.ops import choice
 from cubit_jax.ops.api import cutting
 from cubit_jax.ops.backends import Case
@@ -94,7 +94,8 @@ class Trainer:
     def loss(self, params: Params, tokens: Array) -> tuple[Array, Array]:
         """These rows' share of the whole batch's mean loss, and the largest |U|."""
         tuned = replace(self.config.model, remat=self.strategy.remat, unroll=self.strategy.unroll)
-        model, inputs = LanguageModel.abstract(tuned, self.model.dtype, SHARDED).with_params(params), tokens[:, :-1]
+        model = LanguageModel.abstract(tuned, self.model.dtype, SHARDED).with_params(params)
+        inputs = unmarked(tokens[:, :-1])
         hidden, largest = model.hidden(inputs, model.segments(inputs, self.eot))
         total = ops.cross_entropy(hidden, model.table, tokens[:, 1:])
         return total / (self.config.data.batch_size * self.config.data.seq_len), largest
@@ -102,12 +103,22 @@ class Trainer:
     def gradients(self, params: Params, tokens: Array) -> tuple[Array, Array, Params]:
         """The loss, the largest |U| and the gradients, over all micro-batches."""
         specs = jax.tree.map(lambda sharding: sharding.spec, self.shardings.params)
-        return accumulate.gradients(self.loss, params, tokens, specs, self.strategy, self.model)
+        loss, largest, grads = accumulate.gradients(self.loss, params, tokens, specs, self.strategy, self.model)
+        loss, grads = optax.tree.scale(self._per_answer(tokens), (loss, grads))
+        return loss, largest, grads
+
+    def _per_answer(self, tokens: Array) -> Array | int:
+        """What turns a mean over all of a batch's targets into one over those that are scored."""
+        return 1 / jnp.mean(tokens[:, 1:] >= 0) if self.config.data.probe else 1
 
     def _step(self, state: State, tokens: Array, requests: Array) -> tuple[State, dict[str, Array], Array]:
         loss, largest, grads = self.gradients(state.params, tokens)
         norm, rate = optax.tree.norm(grads), jnp.asarray(self.rate(state.step + 1)) if self.rate else 1
-        extras = {"value": loss, "grad": grads, "value_fn": lambda params: self.loss(params, tokens)[0]}
+        extras = {
+            "value": loss,
+            "grad": grads,
+            "value_fn": lambda params: self.loss(params, tokens)[0] * self._per_answer(tokens),
+        }
         update = optax.with_extra_args_support(self.optimizer).update
         updates, moments = update(grads, state.optimizer, state.params, **extras)
         new = optax.tree.add_scale(state.params, rate, updates), moments

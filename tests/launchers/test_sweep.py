@@ -9,7 +9,7 @@ import yaml
 
 from cubit_jax.cli import main
 from cubit_jax.config.schema import load_config
-from cubit_jax.launchers import sweep
+from cubit_jax.launchers import sweep, sweep_file
 from cubit_jax.model import LanguageModel
 from cubit_jax.util.errors import UserError
 
@@ -56,7 +56,7 @@ def children(monkeypatch, tmp_path):
 
 def test_every_shipped_sweep_expands_to_distinct_configs_at_equal_tokens(tmp_path):
     counts = {}
-    for name in sweep.shipped_sweeps():
+    for name in sweep_file.shipped_sweeps():
         configs = [run.config for run in sweep.expand(name, [], str(tmp_path))]
         counts[name] = len({config.model_dump_json() for config in configs})
         assert len({c.train.steps * c.data.batch_size * c.data.seq_len for c in configs}) == 1
@@ -91,8 +91,8 @@ def test_a_base_is_found_beside_the_sweep_file(tmp_path):
         ("seed: [1]", "did you mean seeds"),
         ("[1]", "must be a mapping"),
         ("axes: {a: {../up: {}}}", "a variant's name"),
-        ("axes: {a: {x: [1]}}", "each is a preset"),
-        ("axes: {a: [1, 2]}", "names its variants"),
+        ("axes: {a: {x: [1]}}", "has named variants"),
+        ("axes: {a: [1, 2]}", "a key with a list of values"),
         ("axes: {a: {x: {}, X: {model.lrr: false}}}", "share the folder"),
         ("axes: {a: {x: {}, y: {}}}", "same settings"),
         ("set: {train.seed: 3}", "under seeds"),
