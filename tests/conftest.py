@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,6 +10,7 @@ os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true", "
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")  # The tests' time goes on compiling.
 if not (find_spec("jax_plugins") or find_spec("libtpu")):  # Commands refuse a CPU on a machine that has an idle GPU.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 
 import jax
 
