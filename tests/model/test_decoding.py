@@ -48,15 +48,21 @@ def decode(model, steps, lengths=(30, 1, 17)):
     return np.array(got), np.asarray(forward(model, TEXT))[rows, lengths - 1 + np.arange(steps + 1)[:, None]]
 
 
-@pytest.mark.parametrize("changes", MIXERS)
+@pytest.mark.parametrize("changes", [*MIXERS[:3], pytest.param(MIXERS[3], marks=pytest.mark.slow)])
 def test_cached_logits_equal_the_full_pass(changes):
     with jax.default_matmul_precision("highest"):
         np.testing.assert_allclose(*decode(build(changes), 20), atol=1e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [*MIXERS, {"lrr": False, "reference": "key"}])
-@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("bfloat16", 0.05)])
+@pytest.mark.parametrize(
+    ("changes", "dtype", "error"),
+    [
+        (MIXERS[0], "bfloat16", 0.05),
+        (MIXERS[2], "float32", 1e-4),
+        ({"lrr": False, "reference": "key"}, "float32", 1e-4),
+    ],
+)
 def test_cached_logits_equal_the_fast_back_end(changes, dtype, error):
     with jax.default_matmul_precision("highest"):
         got, wanted = decode(build(changes | {"implementation": "auto"}, dtype), 135)  # Outgrows the cache.

@@ -70,6 +70,7 @@ def test_the_mixer_trains_inside_a_callers_shard_map():
     assert all(np.linalg.norm(a - np.asarray(b)) <= 1e-4 * np.linalg.norm(b) for a, b in zip(got, want, strict=True))
 
 
+@pytest.mark.slow
 def test_keeping_the_sweeps_does_not_solve_again():
     def loops(remat):
         model = LanguageModel.abstract(replace(TINY, remat=remat, implementation="xla"))

@@ -51,6 +51,7 @@ def test_a_back_end_that_cannot_serve_says_what_it_needs():
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
+@pytest.mark.slow
 def test_a_caller_is_protected_from_a_faulty_kernel(fault, h100, monkeypatch, caplog):
     sound = private.cudnn
 

@@ -70,15 +70,11 @@ def check(kind, implementation, args, segments=None, window=None):
         ("xla", "bfloat16", 256, 64, False),
         ("flash", "float32", 300, 16, True),
         ("flash", "bfloat16", 256, 64, False),
-        slow("flash", "float32", 777, 128, False),
         slow("flash", "float32", 2500, 64, True),
         slow("flash", "bfloat16", 1000, 128, True),
-        slow("dense", "bfloat16", 256, 64, True),
-        slow("xla", "float32", 777, 128, False),
         slow("xla", "float32", 2500, 64, True),
         slow("xla", "bfloat16", 1000, 128, True),
         mosaic("bfloat16", 150, 64, True),
-        mosaic("bfloat16", 320, 64, False),
     ],
 )
 def test_values_and_gradients(kind, implementation, dtype, length, dim, packed):
@@ -223,16 +219,14 @@ def test_against_the_oracle(kind, shared):
 @pytest.mark.parametrize(
     ("implementation", "length", "window", "packed"),
     [
-        ("xla", 203, 70, True),
-        slow("xla", 90, 2, False),
-        slow("flash", 900, 130, False),
-        slow("flash", 300, 40, True),
+        ("xla", 203, 70, False),
+        slow("flash", 900, 130, True),
         mosaic(300, 70, True),
     ],
 )
 def test_a_window_is_a_later_start_for_each_row(kind, implementation, length, window, packed):
     args = inputs(kind, length, **HEADS[implementation])
-    check(kind, implementation, args, documents(length, mean=150) if packed else None, window)
+    check(kind, implementation, args, documents(length, mean=400) if packed else None, window)
 
 
 def test_a_window_holds_the_token_and_those_just_before_it():

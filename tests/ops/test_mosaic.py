@@ -61,7 +61,7 @@ def back_end(mix, kind, args, segments):
     else:
         q, k, v, coef = args[0] * args[0].shape[-1] ** -0.5, *args[1:3], args[3] if kind == "delta" else 0.0
     rows = jnp.zeros(v.shape[:3])
-    start = (api._document_starts(jnp.asarray(segments))[..., None] + rows.astype(int))[..., None]
+    start = (api.document_starts(jnp.asarray(segments))[..., None] + rows.astype(int))[..., None]
     return partial(mix, kind, start=start), (q, k.astype(v.dtype), v, (rows + coef)[..., None])
 
 

@@ -72,6 +72,7 @@ def test_weights_gathered_once_give_one_devices_gradients(tiny, one_device, layo
     assert bool(in_loops) == ("mesh.tensor" in layout)
 
 
+@pytest.mark.slow
 def test_no_micro_batch_crosses_the_data_axis(tiny):
     _, program = gradients(tiny(*MODEL.split(), "mesh.data=8", "train.accumulation=2"), 8)
     reductions = re.findall(r" all-reduce\(.*op_name=\"(.*?)\"", program)

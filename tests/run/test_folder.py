@@ -69,6 +69,7 @@ def test_editing_config_yaml_does_not_change_the_run(run, finished, old, new):
     assert Run.open(run).config == Run.open(finished).config
 
 
+@pytest.mark.slow
 def test_config_yaml_records_what_ran_and_keeps_a_stores_tokenizer(tiny, settings, tmp_path):
     name, corpus = vocabularies.save(vocabularies.byte_level(), tmp_path / "other"), tiny().data.path
     assert main(["prepare", corpus, "--out", str(tmp_path / "store"), "--tokenizer", name]) == 0
@@ -82,6 +83,7 @@ def test_config_yaml_records_what_ran_and_keeps_a_stores_tokenizer(tiny, setting
     assert "Tokenizer bytes" not in (tmp_path / "report.md").read_text()
 
 
+@pytest.mark.slow
 def test_results_stay_with_the_weights_that_they_scored(tiny, run, finished, logged):
     assert evaluate(run) == 0 and scored(run)
     shutil.rmtree(run / "checkpoints/12")
@@ -93,6 +95,7 @@ def test_results_stay_with_the_weights_that_they_scored(tiny, run, finished, log
     assert evaluate(run) == 0 and scored(run)
 
 
+@pytest.mark.slow
 def test_a_loss_that_ends_above_its_start_is_a_divergence(tiny, tmp_path):
     for _ in "first", "again":
         with pytest.raises(UserError, match=r"diverged: its loss ended at .* above the 5\."):

@@ -101,6 +101,7 @@ def test_another_tokenizer_is_refused(tiny, finished, tmp_path):
         train(tiny(*SHORT, f"data.tokenizer={tmp_path}/tokenizer.json"), finished)
 
 
+@pytest.mark.slow
 def test_extending_on_another_mesh_with_saves_by_time(tiny, run, logged, capsys):
     settings = "train.steps=15", "mesh.tensor=2", "checkpoint.minutes=1e-9", "checkpoint.milestones=null"
     assert train(tiny(*SHORT, *settings, "train.profile=[13,14]"), run) == (15, 0)
@@ -135,6 +136,7 @@ def test_steps_that_are_not_finite_change_nothing_and_end_the_run(tiny, run, fin
     np.testing.assert_equal(arrays(run, step=21), arrays(finished))
 
 
+@pytest.mark.slow
 def test_the_protocol_for_object_storage(tiny, finished, tmp_path, logged, monkeypatch):
     """A local folder stands in for a bucket: commit files mark whole checkpoints, and the log is uploaded."""
     for module in (checkpoint, files, lease, metrics):

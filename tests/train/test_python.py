@@ -29,6 +29,7 @@ def awkward():
     return optax.chain(optax.add_noise(1e-9, 0.5, key=0), optax.adamw(rate, mu_dtype=jnp.bfloat16))
 
 
+@pytest.mark.slow
 def test_any_optimizer_resumes_exactly_and_only_with_itself(tiny, tmp_path, logged):
     config, seen = tiny("train.steps=8", "checkpoint.every=4"), []
     with ThreadPoolExecutor(1) as thread:
@@ -44,6 +45,7 @@ def test_any_optimizer_resumes_exactly_and_only_with_itself(tiny, tmp_path, logg
     assert logged(tmp_path / "broken") == logged(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_schedule_replaces_the_configs(tiny, tmp_path, logged):
     train(tiny("train.steps=3"), tmp_path, schedule=lambda step: 2.0**-10 * step)
     assert logged(tmp_path, "learning_rate") == [(step, step / 1024) for step in (1, 2, 3)]

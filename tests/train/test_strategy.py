@@ -20,6 +20,7 @@ def test_a_large_device_is_used_and_a_small_one_not_overflowed():
     assert small.micro_batches > 4 and small.memory < small.available == 16e9
 
 
+@pytest.mark.slow
 def test_remat_is_the_least_that_fits_and_settings_are_kept(monkeypatch):
     assert planned("125m", "h100").remat == "none"
     assert planned("1.3b", "h100", "data.seq_len=2048").remat == "keep_products"
