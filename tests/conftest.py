@@ -10,11 +10,11 @@ os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true", "
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")  # The tests' time goes on compiling.
 if not (find_spec("jax_plugins") or find_spec("libtpu")):  # Commands refuse a CPU on a machine that has an idle GPU.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 
 import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 
 
 @pytest.fixture(autouse=True, scope="session")
