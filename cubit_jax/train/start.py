@@ -18,6 +18,7 @@ from cubit_jax.run import checkpoint, set_aside, weights
 from cubit_jax.run.files import is_run
 from cubit_jax.run.folder import Run
 from cubit_jax.train import branch
+from cubit_jax.train.fingerprints import custom_fingerprints
 from cubit_jax.train.optimizer import schedule
 from cubit_jax.train.step import State, Trainer
 from cubit_jax.util.errors import DamageError, UserError
@@ -49,7 +50,7 @@ def start(folder: epath.Path, trainer: Trainer, corpus: Corpus, confirm: Callabl
     if is_leader():
         ran, validation = _ran(folder, trainer, corpus), corpus.validation()
         confirm()
-        size, custom = trainer.model.parameter_count(), trainer.custom_fingerprints()
+        size, custom = trainer.model.parameter_count(), custom_fingerprints(trainer)
         Run.create(folder, trainer.config, corpus.tokenizer, size, corpus.facts, validation, ran, custom)
     gather(True)
     return Start(Run.open(folder), state)
@@ -66,7 +67,7 @@ def _ran(folder: epath.Path, trainer: Trainer, corpus: Corpus) -> dict[str, str]
 
 def _check_goes_on(old: Run, trainer: Trainer, corpus: Corpus, verb: str) -> dict[str, str]:
     """Returns the fingerprints of the caller's optimizer and schedule."""
-    custom = trainer.custom_fingerprints()
+    custom = custom_fingerprints(trainer)
     old.check_resumes(trainer.config, corpus.tokenizer, corpus.fingerprint, custom, verb)
     if "optimizer.name" in custom and _state_layout(custom) != _state_layout(old.facts["custom"]):
         raise UserError(f"cannot {verb} {old.folder}: its optimizer kept another state than the one that was given")

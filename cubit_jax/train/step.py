@@ -15,7 +15,6 @@ from jax.sharding import PartitionSpec as P
 
 from cubit_jax import ops
 from cubit_jax.config.schema import Config
-from cubit_jax.data.tokenizer import digest
 from cubit_jax.model.language_model import LanguageModel, Params, unmarked
 from cubit_jax.ops import choice
 from cubit_jax.ops.api import cutting
@@ -24,7 +23,6 @@ from cubit_jax.ops.devices import compute_dtype, target
 from cubit_jax.parallel.cluster import say
 from cubit_jax.parallel.mesh import AXES, AnyMesh, row_sharding
 from cubit_jax.parallel.sharding import SHARDED, place_like, place_weights
-from cubit_jax.run.checkpoint import names
 from cubit_jax.train import accumulate, memory, strategy
 from cubit_jax.train.optimizer import Custom, optimizer, schedule
 from cubit_jax.util.errors import UserError
@@ -131,28 +129,6 @@ class Trainer:
         for name, values in self.model.with_params(params).health().items():
             metrics |= {f"{name}_min": values.min(), f"{name}_max": values.max()}
         return State(params, moments, state.step + 1, skipped), metrics, requests.max(0)
-
-    def custom_fingerprints(self) -> dict[str, str]:
-        """By the config key that each of a caller's functions stands in for. They tell runs apart in a comparison.
-
-        An optimizer's is that of its state's layout, a hyphen, and that of its program.
-        """
-        found = {}
-        if self.custom.optimizer:
-            update = optax.with_extra_args_support(self.custom.optimizer).update
-
-            def program(params: Params) -> Any:
-                extras = {"value": jnp.zeros(()), "grad": params, "value_fn": optax.tree.norm}
-                return update(params, self.optimizer.init(params), params, **extras)
-
-            state = [(x.shape, str(x.dtype)) for x in jax.tree.leaves(self.shapes.optimizer)]
-            code = jax.jit(program).lower(self.model.params()).as_text()
-            found["optimizer.name"] = f"{digest(names(self.shapes.optimizer), state)[:6]}-{digest(code)[:6]}"
-        if self.custom.schedule:
-            steps = np.linspace(1, self.config.train.steps, 16).astype(np.int32)
-            rates = [f"{float(self.custom.schedule(step)):.4g}" for step in steps]
-            found["optimizer.learning_rate"] = digest(rates)[:8]
-        return found
 
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """The step: (state, tokens, requests) -> (state, metrics, the greatest of each request).

@@ -31,8 +31,8 @@ def test_two_layers_of_attention_solve_easy_recall(command, cubit, tmp_path):  #
 
 @pytest.mark.slow
 def test_a_window_that_cannot_reach_the_key_stays_at_chance(command, cubit, tmp_path):  # noqa: F811
-    """From a question, the nearest key that was shown is two tokens back, and these two layers reach one."""
-    result = trained_accuracy(command, cubit, tmp_path / "run", "model.window=[2,1]")
+    """A question can follow its own value at once, so any wider window reaches some answers."""
+    result = trained_accuracy(command, cubit, tmp_path / "run", "model.window=1", "train.steps=300")
     assert result["accuracy"] < result["chance"] + 0.01
 
 
