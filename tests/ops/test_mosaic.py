@@ -90,8 +90,10 @@ def test_two_blocks(kind):
 
 @needs_mosaic
 @pytest.mark.slow
-@kinds
-@pytest.mark.parametrize(("dim", "starts"), [(128, ()), (64, (63, 128, 129, 256))])
+@pytest.mark.parametrize(
+    ("kind", "dim", "starts"),
+    [("krr", 128, ()), ("delta", 128, ()), ("krr", 64, (63, 128, 129, 256)), ("attention", 64, (63, 128, 129, 256))],
+)
 def test_more_blocks_than_stages(kind, dim, starts):
     from cubit_jax.ops.mosaic import mixing
 

@@ -23,6 +23,7 @@ def test_plan_counts_state_and_time(capsys):
 @pytest.mark.slow
 def test_memory_is_near_xlas_own_analysis():
     settings = ["model.vocab_size=8192", "data.batch_size=32", "train.dtype=float32", "train.accumulation=1"]
+    settings += ["model.remat=keep_products", "model.unroll=false"]  # A CPU and an H100 would choose differently.
     config = load_config("125m", settings)
     analysis = Trainer(config, make_mesh(config, jax.devices("cpu")), eot=0).lower().compile().memory_analysis()
     expected = analysis.argument_size_in_bytes + analysis.temp_size_in_bytes
