@@ -38,15 +38,14 @@ def register(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from cubit_jax.evaluate.applied import apply
-    from cubit_jax.evaluate.perplexity import LONGEST
+    from cubit_jax.evaluate.perplexity import check_lengths
     from cubit_jax.parallel import cluster
     from cubit_jax.run import weights
 
     with cluster.job():
         trained, applied = apply(weights.load(args.model, args.step), args.window, args.rope_scaling)
         args.lengths = args.lengths or [trained.config.data.seq_len]
-        if max(args.lengths) > LONGEST:
-            raise UserError(f"a length may be at most {LONGEST:,}")
+        check_lengths(args.lengths)
         path = args.data or trained.config.data.probe or ""
         if path.startswith("probe://"):
             _refuse(args, "a probe", "needle", "last", "max_tokens", "text_field")

@@ -72,6 +72,11 @@ def _even_shares(sizes: dict[str, int], limit: int | None) -> dict[str, int]:
     return shares
 
 
+def check_lengths(lengths: Sequence[int]) -> None:
+    if max(lengths) > LONGEST:
+        raise UserError(f"a length may be at most {LONGEST:,}")
+
+
 def perplexities(
     trained: Trained,
     stream: np.ndarray,
@@ -80,9 +85,8 @@ def perplexities(
     batch_size: int | None = None,
     ends: Mapping[str, int] = {},
 ) -> list[Perplexity]:
+    check_lengths(lengths)
     span = max(lengths)
-    if span > LONGEST:
-        raise UserError(f"a length may be at most {LONGEST:,}")
     if last and last > min(lengths):
         raise UserError(f"--last {last} does not fit in a window of {min(lengths)}: lower it")
     if last and len(stream) <= span:
