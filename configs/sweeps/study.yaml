@@ -1,19 +1,21 @@
-# Five small byte-level models at two training lengths and equal tokens, for a CPU. Give it data.path.
+# Seven small byte-level models on novels, each at its own best rate, for a CPU. docs/study.md has the results.
+# Give it data.path and data.validation_path.
 base: demo
 set:
-  data.tokenizer: bytes
-  data.validation_fraction: 0.1  # Passages of books are then long enough for the longest windows.
-  train.steps: 200
-  train.log_every: 5
+  model: {width: 64}
+  data: {tokenizer: bytes, seq_len: 1024, batch_size: 2, validation_tokens: 262144}
+  train: {steps: 1536, log_every: 32, validate_every: 128, validation_batches: 16}
+  checkpoint: {every: 512, keep: 1}
 axes:
   arm:
     attention: {model.mixer: attention}
+    widened: {model.mixer: attention, model.mlp_width: 289}  # Cubit's parameter count.
     cubit: {}
-    no-lrr: {model.lrr: false}
     shared-key: {model.reference: key}
     deltaformer: {model.mixer: deltaformer}
-  length:
-    128: {data.seq_len: 128, data.batch_size: 32}
-    1024: {data.seq_len: 1024, data.batch_size: 4}
-seeds: [0, 1, 2]
-eval: {lengths: [128, 1024, 2048], max_tokens: 131072}
+    hybrid: {model.mixer: [cubit, attention]}
+    local-linear: {model.mixer: local_linear}
+  optimizer.learning_rate: [3e-3, 6e-3, 1.2e-2]
+best_over: optimizer.learning_rate
+seeds: [0, 1, 2, 3]  # The first only chooses the rate.
+eval: {lengths: [1024, 2048, 4096]}

@@ -25,10 +25,12 @@ def _documents(rows: int, length: int) -> np.ndarray:
     return np.where(rng.random(tokens.shape) < 1 / length, _EOT, tokens).astype(np.int32)
 
 
-class _Run:
+class Steps:
+    """A compiled step, and one batch to repeat it on."""
+
     def __init__(self, config: Config, devices: list[Any]) -> None:
         self.trainer = Trainer(config, make_mesh(config, devices), _EOT)
-        self._advance = self.trainer.compile()
+        self.program = self.trainer.compile()
 
     def start(self) -> None:
         trainer, data = self.trainer, self.trainer.config.data
@@ -38,14 +40,24 @@ class _Run:
 
     def step(self) -> float:
         """The loss, or NaN if the step was skipped. It waits for the device, as the training loop does."""
-        self._state, metrics, _ = self._advance(self._state, self._tokens, self._requests)
+        self._state, metrics, _ = self.program(self._state, self._tokens, self._requests)
         return math.nan if int(metrics["skipped"]) else float(metrics["loss"])
+
+    def speed(self) -> Result:
+        self.start()
+        time, trainer, data = seconds(self.step, depth=3), self.trainer, self.trainer.config.data
+        if not math.isfinite(self.step()):
+            return Result("wrong", "the loss or its gradient is not finite")
+        rate = data.batch_size * data.seq_len / time
+        mfu = rate * trainer.model.flops_per_token(data.seq_len) / peak_flops(trainer.model.dtype.name)
+        detail = f"{1e3 * time:.0f} ms, {rate:,.0f} tokens/s, {mfu:.0%} of peak; {trainer.strategy}"
+        return Result("pass", detail, {"seconds": time, "tokens_per_second": rate, "mfu": mfu, **vars(trainer.strategy)})
 
 
 def learn(wait_for_turn: Callable[[], None], mixer: str, width: int, length: int) -> Result:
     """A small model with default settings, on one device."""
     model = [f"model.mixer={mixer}", f"model.width={width}", f"model.heads={width // 64}", "model.vocab_size=257"]
-    run = _Run(
+    run = Steps(
         load_config("demo", [*model, f"data.seq_len={length}", f"train.steps={_STEPS}"]), jax.local_devices()[:1]
     )
     run.start()
@@ -62,13 +74,6 @@ def speed(wait_for_turn: Callable[[], None], preset: str, mixer: str, implementa
     rows, vocab = (8, 257) if preset == "demo" else (32, 50_257)
     model = [f"model.mixer={mixer}", f"model.implementation={implementation}", f"model.vocab_size={vocab}"]
     config = load_config(preset, [*model, f"data.batch_size={rows * jax.local_device_count()}"])
-    run = _Run(config, jax.local_devices())
+    run = Steps(config, jax.local_devices())
     wait_for_turn()
-    run.start()
-    time, trainer = seconds(run.step, depth=3), run.trainer
-    if not math.isfinite(run.step()):
-        return Result("wrong", "the loss or its gradient is not finite")
-    rate = config.data.batch_size * config.data.seq_len / time
-    mfu = rate * trainer.model.flops_per_token(config.data.seq_len) / peak_flops(trainer.model.dtype.name)
-    figures = {"seconds": time, "tokens_per_second": rate, "mfu": mfu, **vars(trainer.strategy)}
-    return Result("pass", f"{1e3 * time:.0f} ms, {rate:,.0f} tokens/s, {mfu:.0%} of peak; {trainer.strategy}", figures)
+    return run.speed()
