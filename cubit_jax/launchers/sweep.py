@@ -1,28 +1,20 @@
-"""Expands a sweep into runs, and trains, resumes and evaluates them."""
+"""Expands a sweep into runs, and says where each stands."""
 
 import json
 import math
 import re
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from etils import epath
 
-from cubit_jax.config.presets import (
-    as_overrides,
-    check_has_corpus,
-    merge,
-    nearest,
-)
+from cubit_jax.config.presets import as_overrides, check_has_corpus, merge, nearest
 from cubit_jax.config.schema import Config, effect_of, load_config
 from cubit_jax.launchers.sweep_file import Evaluation, combine, layers_of, read_sweep
 from cubit_jax.run import tuning
-from cubit_jax.run.files import is_run, resolve, saved_steps, write_whole
+from cubit_jax.run.files import is_run, resolve, saved_steps
 from cubit_jax.run.folder import Run, check_free_or_ours
 from cubit_jax.util.errors import UserError
-from cubit_jax.util.signals import STOPS, caught_signals
 
 
 @dataclass(frozen=True)
@@ -31,9 +23,7 @@ class Planned:
     config: Config
     words: list[str]  # CONFIG and its overrides.
     evaluation: Evaluation | None
-    trials: tuple[
-        epath.Path, ...
-    ] = ()  # Under `best_over`, the lowest seed's runs of this arm. This run's value is first.
+    trials: tuple[epath.Path, ...] = ()  # Under `best_over`, this arm's runs at the lowest seed, with this value first.
     is_trial: bool = False  # One of those runs, for which to diverge is a result.
 
     @property
@@ -133,39 +123,3 @@ def _check(run: Planned) -> None:
             differences.pop("model.vocab_size", None)
         if changes := [text for key, text in differences.items() if effect_of(key).changes_learning]:
             raise UserError(f"its folder holds another experiment ({'; '.join(changes)}). Choose a new --out")
-
-
-class Stopped(Exception):
-    """A signal, whose number is the argument, ended a run's process or reached the sweep."""
-
-
-def _cubit(*words: str) -> int:
-    """Runs a command. Asked to stop, it asks the child, and waits while the child saves."""
-    command = [sys.executable, "-m", "cubit_jax", *words]
-    with subprocess.Popen(command, stdout=2) as child, caught_signals(STOPS, child.terminate) as received:
-        code = child.wait()
-    if stops := received or [number for number in STOPS if code in (128 + number, -number)]:
-        raise Stopped(stops[0])
-    return code
-
-
-def advance(run: Planned, launch: Sequence[str] = (), train: bool = True, evaluate: bool = True) -> str:
-    """Takes a run as far as it can go now, and returns its state. `launch` is a launcher and its options."""
-    if why := run.held_back():
-        return why
-    if train and not run.trained():
-        command = ["launch", launch[0], *run.words] if launch else ["train", *run.words]
-        if launch[:1] == ["slurm"]:  # A job's name is its run's, so a second submission waits for the first.
-            command.append("--sbatch=--dependency=singleton")
-        if code := _cubit(*command, *launch[1:], f"--run-dir={run.folder}"):
-            return run.held_back() or f"failed in training (exit code {code})"
-        if launch and not run.reached_last_step():
-            return f"passed to {launch[0]}"
-    elif not run.trained():
-        return run.state()
-    if evaluate and run.evaluation and not run.evaluated():
-        if code := _cubit("eval", str(run.folder), *run.evaluation.options()):
-            return f"failed in evaluation (exit code {code})"
-        run.mark.parent.mkdir(exist_ok=True)
-        write_whole(run.mark, run.evaluation.note())
-    return "done" if run.evaluated() else "trained"

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(message + "\n", end="", file=sys.stderr, flush=True)  # One write, so that threads' lines stay whole.
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import yaml
 
 from cubit_jax.cli import main
 from cubit_jax.config.schema import load_config
-from cubit_jax.launchers import sweep, sweep_file
+from cubit_jax.launchers import sweep, sweep_file, sweep_runner
 from cubit_jax.model import LanguageModel
 from cubit_jax.util.errors import UserError
 
@@ -50,7 +50,7 @@ def children(monkeypatch, tmp_path):
         script = code if isinstance(code, str) else f"exit {code}"
         return real(["sh", "-c", script], **options)
 
-    monkeypatch.setattr(sweep.subprocess, "Popen", popen)
+    monkeypatch.setattr(subprocess, "Popen", popen)
     return calls, codes
 
 
@@ -60,7 +60,7 @@ def test_every_shipped_sweep_expands_to_distinct_configs_at_equal_tokens(tmp_pat
         configs = [run.config for run in sweep.expand(name, [], str(tmp_path))]
         counts[name] = len({config.model_dump_json() for config in configs})
         assert len({c.train.steps * c.data.batch_size * c.data.seq_len for c in configs}) == 1
-    assert counts == {"study": 30, "corpora": 27, "lengths": 45, "sizes": 27, "ablations": 15}
+    assert counts == {"study": 84, "probes": 420, "corpora": 27, "lengths": 45, "sizes": 27, "ablations": 15}
 
 
 def test_widened_attention_has_cubits_parameter_count(tmp_path):
@@ -132,6 +132,28 @@ def test_a_stop_ends_the_sweep(command, children, child, code):
     before = signal.getsignal(signal.SIGTERM)
     assert main(command) == code
     assert len(calls) == 1 and signal.getsignal(signal.SIGTERM) is before
+
+
+def test_jobs_run_side_by_side_and_name_their_lines(tmp_path, command, children, capsys):
+    calls, codes = children
+    os.mkfifo(pipe := tmp_path / "pipe")  # Neither end opens without the other.
+    codes |= {("eval", NAMES[0]): f"timeout 20 cat {pipe}", ("eval", NAMES[1]): f"echo met | timeout 20 tee {pipe}"}
+    cores = os.sched_getaffinity(0)
+    assert main([*command, "--jobs", "2"]) == 0
+    assert len(calls) == 8 and f"{NAMES[0]}: met\n" in capsys.readouterr().err
+    assert os.sched_getaffinity(0) == cores
+
+
+def test_a_stop_ends_every_job(command, children):
+    calls, codes = children
+    codes |= {("train", NAMES[0]): "exec sleep 600", ("train", NAMES[1]): 143}
+    assert main([*command, "--jobs", "2"]) == 143
+    assert {name for _, name, _ in calls} <= set(NAMES[:2])
+
+
+def test_jobs_share_a_core_only_if_there_are_too_few():
+    assert sweep_runner.core_shares([0, 1, 2, 4, 5], 2) == [[0, 1], [2, 4, 5]]
+    assert sweep_runner.core_shares([3, 7], 4) == [[3], [3], [7], [7]]
 
 
 def test_finished_runs_of_another_experiment_are_not_passed_off(command, children, capsys):
