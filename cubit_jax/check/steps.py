@@ -51,9 +51,8 @@ class Steps:
         rate = data.batch_size * data.seq_len / time
         mfu = rate * trainer.model.flops_per_token(data.seq_len) / peak_flops(trainer.model.dtype.name)
         detail = f"{1e3 * time:.0f} ms, {rate:,.0f} tokens/s, {mfu:.0%} of peak; {trainer.strategy}"
-        return Result(
-            "pass", detail, {"seconds": time, "tokens_per_second": rate, "mfu": mfu, **vars(trainer.strategy)}
-        )
+        figures = {"seconds": time, "tokens_per_second": rate, "mfu": mfu, **vars(trainer.strategy)}
+        return Result("pass", detail, figures)
 
 
 def learn(wait_for_turn: Callable[[], None], mixer: str, width: int, length: int) -> Result:

@@ -79,25 +79,16 @@ def _probe(args: argparse.Namespace, trained: Any, applied: dict[str, Any], path
 
 
 def _needle(args: argparse.Namespace, trained: Any, applied: dict[str, Any]) -> None:
-    from cubit_jax.evaluate.needle import TRIALS, retrievals
+    from cubit_jax.evaluate.needle import TRIALS, keep_retrievals, retrievals
     from cubit_jax.evaluate.perplexity import read_stream
     from cubit_jax.parallel.cluster import is_leader
-    from cubit_jax.run.results import keep
 
     enough = args.max_tokens or TRIALS * max(args.lengths)
-    results = retrievals(
-        trained, read_stream(trained, args.model, args.data, enough, args.text_field).tokens, args.lengths
-    )
+    stream = read_stream(trained, args.model, args.data, enough, args.text_field).tokens
+    results = retrievals(trained, stream, args.lengths)
     if is_leader():
         settings = {"data": args.data or "validation", "lengths": args.lengths, "filler": enough, "applied": applied}
-        keep(
-            args.model,
-            "needle",
-            trained.step,
-            trained.weights,
-            settings,
-            settings | {"results": list(map(vars, results))},
-        )
+        keep_retrievals(args.model, trained, settings, results)
         nats = dict.fromkeys(["gain", "standard_error", "loss"], ".2f")
         _show_grid(args, results, {"length": "d", "depth": ".2f"} | nats, "Nats gained from the planted code")
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from cubit_jax.data.tokenizer import Tokenizer
 from cubit_jax.parallel.scoring import score
+from cubit_jax.run.results import keep
 from cubit_jax.run.weights import Trained
 from cubit_jax.util.errors import UserError
 
@@ -55,3 +57,7 @@ def retrievals(trained: Trained, stream: np.ndarray, lengths: Sequence[int]) -> 
             error = float(gains.std(ddof=1) / TRIALS**0.5)
             found.append(Retrieval(length, depth, float(gains.mean()), error, float(own.mean())))
     return found
+
+
+def keep_retrievals(run: str, trained: Trained, settings: dict[str, Any], results: Sequence[Retrieval]) -> None:
+    keep(run, "needle", trained.step, trained.weights, settings, settings | {"results": list(map(vars, results))})

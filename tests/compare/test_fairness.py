@@ -6,6 +6,7 @@ import pytest
 
 from cubit_jax.cli import main
 from cubit_jax.launchers import sweep
+from cubit_jax.launchers.sweep_runner import Options, Runner
 from tests.compare.test_compare import ATTENTION, figures, make, report
 
 RATES = 0.001, 0.003, 0.01
@@ -48,6 +49,6 @@ def test_a_sweep_gives_later_seeds_only_the_best_rate(tmp_path):
         make(tmp_path / f"cubit-learning_rate_{rate}-seed0", f"optimizer.learning_rate={rate}", loss=loss)
     assert next(iter(runs)) == "attention-learning_rate_0.001-seed0"
     assert [runs[f"cubit-learning_rate_{rate}-seed1"].state() for rate in RATES] == ["skipped", "new", "skipped"]
-    assert sweep.advance(runs["attention-learning_rate_0.01-seed1"]) == "waiting"
+    assert Runner(Options()).advance_all([runs["attention-learning_rate_0.01-seed1"]]) == ["waiting"]
     states = [run.state() for run in sweep.expand(str(path), [], str(tmp_path), ["cubit", "seed1"])]
     assert states == ["skipped", "new", "skipped"]
