@@ -13,7 +13,7 @@ axes:
     hybrid: {model.mixer: [cubit, attention]}
     local-linear: {model.mixer: local_linear}
   data.path: ["probe://recall", "probe://overwrite", "probe://correlated", "probe://noisy", "probe://copy"]
-  optimizer.learning_rate: [3e-3, 1e-2, 3e-2]
+  optimizer.learning_rate: [1e-3, 3e-3, 1e-2]
 best_over: optimizer.learning_rate
 seeds: [0, 1, 2, 3]  # The first only chooses the rate.
 eval: {lengths: [36, 72]}

@@ -1,6 +1,7 @@
 """A probe as a corpus. Its tokens are those of `bytes`, and one that is not scored is stored as its complement, ~id."""
 
 import re
+import threading
 from collections.abc import Generator, Sequence
 from itertools import count
 
@@ -14,6 +15,15 @@ from cubit_jax.util.errors import UserError
 
 EOT = 256
 _VALIDATION_TOKENS = 2**17
+_THREAD = threading.local()
+
+
+def _seeded(*seed: object) -> np.random.RandomState:
+    """This thread's generator. Making a new one would take longer than making an example."""
+    if not hasattr(_THREAD, "rng"):
+        _THREAD.rng = np.random.RandomState()
+    _THREAD.rng.seed(np.frombuffer(bytes.fromhex(digest(*seed)), "<u4"))
+    return _THREAD.rng
 
 
 class Generated:
@@ -43,14 +53,15 @@ class Generated:
 
     def example(self, length: int, difficulty: int, *seed: object) -> np.ndarray:
         """One document of `length` tokens, and the start of the next."""
-        rng = np.random.RandomState(np.frombuffer(bytes.fromhex(digest(*seed)), "<u4"))
-        tokens, answers = map(np.asarray, self.probe.make(rng, length - 1, difficulty))
+        tokens, answers = map(np.asarray, self.probe.make(_seeded(*seed), length - 1, difficulty))
         shaped = tokens.shape == answers.shape == (length - 1,) and tokens.dtype.kind in "iu" and answers.any()
         if not shaped or tokens.min() < 0 or tokens.max() >= EOT:
             raise UserError(
                 f"the probe {self.name} must return {length - 1} ids from 0 to 255, and a mask of its answers"
             )
-        return np.r_[~EOT, np.where(answers, tokens, ~tokens.astype(np.int32)), ~EOT].astype(np.int32)
+        row = np.full(length + 1, ~EOT, np.int32)
+        row[1:-1] = np.where(answers, tokens, ~tokens.astype(np.int32))
+        return row
 
     def _mixed(self, *seed: object) -> np.ndarray:
         return self.example(

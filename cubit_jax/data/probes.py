@@ -67,14 +67,14 @@ def _shown_then_asked(rng: RandomState, length: int, shown: np.ndarray, asked: n
 @register_probe("recall", (4, 8, 16, 32), CHANCE)
 def recall(rng: RandomState, length: int, pairs: int) -> Example:
     """Multi-query associative recall: pairs of a key and a value, and then each key again."""
-    rows = np.c_[_some(rng, KEYS, pairs), rng.choice(VALUES, pairs)]
+    rows = np.column_stack([_some(rng, KEYS, pairs), rng.choice(VALUES, pairs)])
     return _shown_then_asked(rng, length, rows, rows)
 
 
 @register_probe("overwrite", (2, 4, 8, 16), CHANCE)
 def overwrite(rng: RandomState, length: int, keys: int) -> Example:
     """Each key is given three values, and only the latest counts."""
-    rows = np.c_[rng.permutation(_some(rng, KEYS, keys).repeat(3)), rng.choice(VALUES, 3 * keys)]
+    rows = np.column_stack([rng.permutation(_some(rng, KEYS, keys).repeat(3)), rng.choice(VALUES, 3 * keys)])
     latest = dict(rows.tolist())
     return _shown_then_asked(rng, length, rows, np.array(list(latest.items())))
 
@@ -85,7 +85,7 @@ def correlated(rng: RandomState, length: int, pairs: int) -> Example:
     side = int(np.ceil(np.sqrt(pairs)))
     first, second = _some(rng, KEYS, 2 * side).reshape(2, side)
     cells = _some(rng, np.arange(side**2), pairs)
-    rows = np.c_[first[cells // side], second[cells % side], rng.choice(VALUES, pairs)]
+    rows = np.column_stack([first[cells // side], second[cells % side], rng.choice(VALUES, pairs)])
     return _shown_then_asked(rng, length, rows, rows)
 
 
@@ -97,7 +97,7 @@ _BY_VOTE = (1 - _WRONG) ** 2 * (1 + 2 * _WRONG) + (1 - _WRONG) * _WRONG**2 * (1 
 @register_probe("noisy", (2, 4, 8, 16), CHANCE, _BY_VOTE)
 def noisy(rng: RandomState, length: int, keys: int) -> Example:
     """Each pair is shown three times, and a third of the values shown are random. A vote is the best estimate."""
-    rows = np.c_[_some(rng, KEYS, keys), rng.choice(VALUES, keys)]
+    rows = np.column_stack([_some(rng, KEYS, keys), rng.choice(VALUES, keys)])
     shown = rng.permutation(rows.repeat(3, axis=0))
     shown[:, 1] = np.where(rng.rand(len(shown)) < 1 / 3, rng.choice(VALUES, len(shown)), shown[:, 1])
     return _shown_then_asked(rng, length, shown, rows)
