@@ -22,8 +22,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-test-slow: $(EARLIER)/installed $(TORCH)/installed
-	$(INSTALL) '.[tasks,ci]'
+test-slow: $(VENV)/slow $(TORCH)/installed
 	CUBIT_RELEASE_PYTHON=$(EARLIER)/bin/python CUBIT_TORCH_PYTHON=$(abspath $(TORCH))/bin/python \
 		$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
@@ -41,6 +40,10 @@ install: $(VENV)/installed
 $(VENV)/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) '.[dev]'
+	touch $@
+
+$(VENV)/slow: $(EARLIER)/installed
+	$(INSTALL) '.[tasks,ci]'
 	touch $@
 
 $(EARLIER)/installed: $(VENV)/installed
