@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from cubit_jax.compare.best import at_best
+from cubit_jax.compare.best import Choice, at_best
 from cubit_jax.compare.budgets import add_equal_budgets
 from cubit_jax.compare.records import Measure, Record, read_record
 from cubit_jax.config.effects import Effect
@@ -80,6 +80,7 @@ class Group:
 class Comparison(NamedTuple):
     sections: list[list[Group]]  # One for each corpus and tokenizer. Nothing is compared between them.
     notes: list[str]
+    choices: list[Choice]  # Under --best-over.
 
 
 def _settings(record: Record, types: set[str]) -> dict[str, Any]:
@@ -110,9 +111,10 @@ def compare(paths: Sequence[str], baseline: str | None = None, best_over: str | 
     records, notes = _readable(paths)
     automatic = [record.run for record in records if record.run.config.train.dtype == "auto"]
     types = {run.settings()["train.dtype"] for run in automatic} - {"auto"}
+    choices: list[Choice] = []
     if best_over:
-        records, choices = at_best(records, best_over, lambda record: _settings(record, types))
-        notes += choices
+        records, choices, doubts = at_best(records, best_over, lambda record: _settings(record, types))
+        notes += doubts
     found: dict[Any, dict[Any, Group]] = defaultdict(dict)
     for record in records:
         run, settings = record.run, _settings(record, types)
@@ -134,7 +136,7 @@ def compare(paths: Sequence[str], baseline: str | None = None, best_over: str | 
         notes.append("No finished run uses attention, so there are no gaps. Choose another --baseline.")
     for groups in sections:
         groups.sort(key=lambda g: (g.settings["data.seq_len"], not g.records[0].finished, g.role != "baseline"))
-    return Comparison(sections, notes)
+    return Comparison(sections, notes, choices)
 
 
 def _varies(key: str, groups: list[Group]) -> bool:

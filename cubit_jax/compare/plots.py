@@ -64,6 +64,8 @@ def svg(plot: Plot, creator: str) -> bytes:
             late = np.concatenate([curve.y[len(curve.y) // 10 :] for curve in plot.curves])
             if len(late := late[np.isfinite(late)]) and (spread := np.ptp(late)):  # The first steps would dwarf these.
                 axes.set_ylim(late.min() - spread / 20, late.max() + spread / 5)
+        if plot.y == "accuracy":
+            axes.set_ylim(0, 1.03)
         if plot.curves[0].margins:
             axes.axhline(0, color=COLOURS[0], lw=1)
         axes.set(xlabel=plot.x, ylabel=plot.y)

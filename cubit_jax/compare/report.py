@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from cubit_jax.compare.best import Choice
 from cubit_jax.compare.groups import Comparison, Group
 from cubit_jax.compare.pages import Block, Cell, Heading, Note, Table
 from cubit_jax.compare.plots import Curve, Plot
 from cubit_jax.compare.records import Measure
 
 MOST_POINTS = 400
-TITLES = {
+TITLES = {  # In the order of their tables.
     "loss": "Loss by evaluation length (lower is better)",
-    "validation_loss": "Last validation loss, by training length (lower is better)",
-    "equal": "Validation loss at equal FLOPs and at equal time (lower is better)",
     "probe": "Probe accuracy, by difficulty",
     "task": "Task scores",
+    "validation_loss": "Last validation loss, by training length (lower is better)",
+    "equal": "Validation loss at equal FLOPs and at equal time (lower is better)",
 }
 EQUAL = (
     "The budget is the cheapest run's. Costlier runs are read before their rate has decayed, which counts against them."
@@ -34,7 +35,7 @@ def _measures(groups: list[Group]) -> dict[tuple[str, str], list[Measure]]:
     tables = defaultdict(list)
     for measure in sorted({measure for group in groups for record in group.records for measure in record.figures}):
         tables[measure.kind, measure.basis].append(measure)
-    return tables
+    return dict(sorted(tables.items(), key=lambda table: list(TITLES).index(table[0][0])))
 
 
 def blocks(comparison: Comparison) -> Iterator[Block]:
@@ -52,8 +53,8 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
             yield _table(scored, columns)
             if kind == "loss":
                 yield [plot for length, some in _by_length(scored) for plot in _length_plots(length, some, columns)]
-            elif kind == "probe":
-                yield [_by_column("Accuracy", "difficulty", "accuracy", scored, columns, float)]
+            elif kind == "probe" and len(columns) > 1:
+                yield [_by_column("Accuracy by difficulty", "difficulty", "accuracy", scored, columns, float)]
             elif kind == "equal":
                 yield EQUAL
         yield Heading(3, "Loss curves")
@@ -65,6 +66,23 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
         yield Heading(3, "Runs")
         rows = [[g.label, g.particulars, ", ".join(record.run.folder.name for record in g.records)] for g in groups]
         yield Table(["Runs", "Settings that vary", "Folders"], rows, words=3)
+    if comparison.choices:
+        yield Heading(2, "Tuning")
+        yield "Each arm's lowest seed chose its value by the last validation loss, and is not counted in any table above."
+        yield _tuning_table(comparison.choices)
+
+
+def _tuning_table(choices: list[Choice]) -> Table:
+    values = [value for choice in choices for value, _ in choice.losses]
+    numbers = all(type(value) in (int, float) for value in values)
+    columns = list(dict.fromkeys(map(str, sorted(values) if numbers else values)))
+    rows: list[list[str | Cell]] = []
+    for choice in choices:
+        cells = {str(value): Cell("diverged" if loss == math.inf else f"{loss:.4f}") for value, loss in choice.losses}
+        best = str(choice.value)
+        cells[best] = Cell(cells[best].text, "best, at the edge" if choice.at_edge else "best", bold=True)
+        rows.append([choice.winner, *(cells.get(column, "") for column in columns)])
+    return Table(["Best run", *columns], rows)
 
 
 def _table(groups: list[Group], columns: list[Measure]) -> Table:

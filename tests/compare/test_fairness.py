@@ -25,8 +25,10 @@ def test_the_seed_that_chooses_the_rate_is_not_reported(tmp_path):
         "cubit-0.01": (pytest.approx(2.3), "2"),
     }
     assert float(rows["cubit-0.01"]["gap"]) == pytest.approx(0.1)
-    (edge,) = (x for x in report(tmp_path, ".md", "--best-over", "optimizer.learning_rate").split("\n") if "edge" in x)
-    assert "cubit-0.01-seed0" in edge
+    lines = report(tmp_path, ".md", "--best-over", "optimizer.learning_rate").split("\n")
+    (edge,) = (line for line in lines if line.startswith("> Note") and "edge" in line)
+    assert "cubit-0.01-seed0" in edge and "attention" not in edge
+    assert "| attention-0.003-seed0 | 2.5000 | 1.0000 (**best**) | 2.4000 |" in lines
     assert main(["compare", str(tmp_path), "--best-over", "optimizer.rate"]) == 2
 
 
