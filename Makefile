@@ -13,11 +13,21 @@ TORCH = .venv-torch
 INSTALL = $(BIN)/pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-earlier lint install
+.PHONY: demo study test test-slow test-earlier lint install
 
 demo: install
 	JAX_PLATFORMS=cpu $(BIN)/cubit train demo --run-dir runs/demo
 	JAX_PLATFORMS=cpu $(BIN)/cubit eval runs/demo --lengths 64,256,1024
+
+# docs/study.md. BOOKS is the corpus, and HELD_OUT is a file of whole books that no run trains on.
+JOBS ?= 2
+REPORT = $(BIN)/cubit compare --best-over optimizer.learning_rate
+study: install
+	$(if $(and $(BOOKS),$(HELD_OUT)),,$(error Give the novels, as in: make study BOOKS=books HELD_OUT=books/02.jsonl.zst))
+	$(BIN)/cubit sweep study "data.path=$(BOOKS)" "data.validation_path=$(HELD_OUT)" --out runs/novels --jobs $(JOBS)
+	$(REPORT) runs/novels --baseline widened --out runs/novels.html
+	$(BIN)/cubit sweep probes --out runs/probes --jobs $(JOBS)
+	$(REPORT) runs/probes --out runs/probes.html
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile

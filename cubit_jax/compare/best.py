@@ -43,10 +43,8 @@ def at_best(records: list[Record], key: str, settings: Callable[[Record], dict[s
         seed = min(record.run.config.train.seed for record in arm)
         trials = {x.run.folder: settings(x)[key] for x in arm if x.run.config.train.seed == seed}
         if not (winner := tuning.best(list(trials))):
-            name = next(iter(trials)).name
-            notes.append(
-                f"{name} and its like are left out: seed {seed} must finish every {key}, with a validation loss."
-            )
+            need = f"seed {seed} must finish every {key}, with a validation loss"
+            notes.append(f"{next(iter(trials)).name} and its like are left out: {need}.")
             continue
         losses = [(value, tuning.final_loss(folder)) for folder, value in trials.items()]
         choices.append(Choice(winner.name, trials[winner], losses))

@@ -68,7 +68,7 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
         yield Table(["Runs", "Settings that vary", "Folders"], rows, words=3)
     if comparison.choices:
         yield Heading(2, "Tuning")
-        yield "Each arm's lowest seed chose its value by the last validation loss, and is not counted in any table above."
+        yield "Each arm's lowest seed chose its value by the last validation loss, and is in no table above."
         yield _tuning_table(comparison.choices)
 
 

@@ -60,11 +60,13 @@ def test_every_shipped_sweep_expands_to_distinct_configs_at_equal_tokens(tmp_pat
         configs = [run.config for run in sweep.expand(name, [], str(tmp_path))]
         counts[name] = len({config.model_dump_json() for config in configs})
         assert len({c.train.steps * c.data.batch_size * c.data.seq_len for c in configs}) == 1
-    assert counts == {"study": 84, "probes": 420, "corpora": 27, "lengths": 45, "sizes": 27, "ablations": 15}
+    studies = {"study": 112, "probes": 420, "study-125m": 84}
+    assert counts == studies | {"corpora": 27, "lengths": 45, "sizes": 27, "ablations": 15}
 
 
-def test_widened_attention_has_cubits_parameter_count(tmp_path):
-    runs = sweep.expand("ablations", [], str(tmp_path), ["attention", "widened", "cubit", "seed0"])
+@pytest.mark.parametrize("name", ["ablations", "study", "study-125m", "probes"])
+def test_widened_attention_has_cubits_parameter_count(tmp_path, name):
+    runs = sweep.expand(name, [], str(tmp_path), ["attention", "widened", "cubit", "seed0"])[:3]
     models = [LanguageModel.abstract(run.config.for_vocabulary(50257).model) for run in runs]
     attention, widened, cubit = (model.parameter_count() for model in models)
     assert abs(widened - cubit) < (cubit - attention) / 100
