@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN = $(VENV)/bin
 
@@ -64,5 +64,5 @@ $(EARLIER)/installed: $(VENV)/installed
 
 $(TORCH)/installed:
 	$(PYTHON) -m venv $(TORCH)
-	$(TORCH)/bin/pip install --quiet --no-compile torch==2.13.0 'transformers>=5' accelerate 'lm-eval>=0.4.13'
+	$(TORCH)/bin/pip install --quiet --no-compile torch 'transformers>=5' accelerate 'lm-eval>=0.4.13'
 	touch $@

@@ -1,5 +1,5 @@
 # Build with a checkout of cubit-jax as the context. CUDA comes with JAX's wheels; a node needs only the driver.
-FROM python:3.12-slim
+FROM python:3.14-slim
 # Without InfiniBand's user libraries, NCCL falls back to TCP in silence.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers librdmacm1 \

@@ -5,7 +5,6 @@ import gzip
 import lzma
 import posixpath
 import re
-import sys
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -13,12 +12,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, BinaryIO
 
-from cubit_jax.data.files import File, failed_read
+from compression import zstd
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from cubit_jax.data.files import File, failed_read
 
 CODECS: dict[str, Any] = {"gz": gzip, "zst": zstd, "zstd": zstd, "xz": lzma, "bz2": bz2}
 COMPRESSED = re.compile(r"\.t?(gz|zstd?|xz|bz2)(\.\d+)?$")

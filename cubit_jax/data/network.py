@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from cubit_jax.data.workers import pause
 from cubit_jax.util.errors import PassingError
@@ -14,10 +14,9 @@ PATIENCE = 600  # Seconds of asking again.
 FIRST_CONTACT = 7  # The same for a server that has never answered, since its name may be misspelt.
 FIRST_WAIT, LONGEST_WAIT = 0.25, 30
 LASTING = FileNotFoundError, NotADirectoryError, PermissionError, ValueError, TypeError, NotImplementedError
-T = TypeVar("T")
 
 
-def patiently(ask: Callable[[], T], url: str, answered_before: bool) -> T:
+def patiently[T](ask: Callable[[], T], url: str, answered_before: bool) -> T:
     """Asks again while the fault is one that passes. Any other is raised as it is."""
     began, backoff = time.monotonic(), FIRST_WAIT
     while True:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, groupby
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 from cubit_jax.data import archives, formats, tfds
 from cubit_jax.data.files import File, failed_read
@@ -14,7 +14,6 @@ from cubit_jax.util.errors import PassingError
 
 PIECE_BYTES = 2**22
 MOST_PIECES = 256  # Of one archive, since each of them reads its table of contents again.
-T = TypeVar("T")
 
 
 class Record(NamedTuple):
@@ -55,7 +54,7 @@ def split_lazily(files: list[File]) -> Iterator[Piece]:
     return (piece for group in _groups(files) for piece in _split(group))
 
 
-def bundles(items: Iterable[T], size: Callable[[T], int], target: float) -> Iterator[list[T]]:
+def bundles[T](items: Iterable[T], size: Callable[[T], int], target: float) -> Iterator[list[T]]:
     """Consecutive items in lists that just reach the target size."""
     bundle, total = [], 0
     for item in items:

@@ -7,13 +7,10 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from queue import SimpleQueue
-from typing import TypeVar
 
 from cubit_jax.util.errors import PassingError
 
 GRACE = 3.0  # Seconds that work under way gets to finish, once it is no longer wanted.
-T = TypeVar("T")
-U = TypeVar("U")
 
 _closings = ContextVar[tuple[threading.Event, ...]](
     "closings", default=()
@@ -30,7 +27,7 @@ def pause(seconds: float) -> None:
     raise PassingError("The data is no longer wanted.")
 
 
-def ahead(function: Callable[[T], U], items: Iterable[T], threads: int, depth: int) -> Generator[U, None, None]:
+def ahead[T, U](function: Callable[[T], U], items: Iterable[T], threads: int, depth: int) -> Generator[U, None, None]:
     """`map` on threads, in order, at most `depth` items ahead.
 
     The standard library's pool joins its threads at exit, so a server that never answers would keep the process alive.
@@ -69,6 +66,6 @@ def ahead(function: Callable[[T], U], items: Iterable[T], threads: int, depth: i
             worker.join(max(end - time.monotonic(), 0))
 
 
-def at_once(function: Callable[[T], U], items: Iterable[T], threads: int = 16) -> list[U]:
+def at_once[T, U](function: Callable[[T], U], items: Iterable[T], threads: int = 16) -> list[U]:
     """For work that mostly waits for a disk or a network."""
     return list(ahead(function, items, threads, 4 * threads))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,11 @@ from cubit_jax.model.layers import linear
 from cubit_jax.model.roles import Role
 
 Tokens = Float[Array, "batch time width"]
-Mixer = TypeVar("Mixer", bound=type[nnx.Module])
 
 MIXERS: dict[str, Any] = REGISTERED
 
 
-def register_mixer(name: str) -> Callable[[Mixer], Mixer]:
+def register_mixer[Mixer: type[nnx.Module]](name: str) -> Callable[[Mixer], Mixer]:
     """Makes a class available as `model.mixer=name`. Defining it again, as in a notebook, replaces it."""
 
     def register(mixer: Mixer) -> Mixer:

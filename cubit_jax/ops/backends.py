@@ -55,8 +55,6 @@ def _flash_need(case: Case, device: Target) -> str | None:
 def _mosaic_gpu_need(case: Case, device: Target) -> str | None:
     if case.dtype != "bfloat16" or case.dim not in (64, 128):
         return f"bfloat16 heads of size 64 or 128, not {case.dtype} heads of size {case.dim}"
-    if jax.__version_info__ < (0, 11, 2):
-        return f"jax 0.11.2 or later (and so Python 3.12), not jax {jax.__version__}"
     if device.platform != "cpu" and device.capability != 9:
         return f"a Hopper GPU such as the H100, not {device.kind}"
     return None

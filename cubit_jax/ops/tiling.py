@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ from jax.custom_batching import custom_vmap
 
 from cubit_jax.ops.partition import on_cpu
 
-T = TypeVar("T")
 _CPU_SCORES = 4 * 256 * 256  # Scores in flight at once: about what the cores' caches hold.
 _ACCELERATOR_SCORES = 2**25  # Enough to outlast a launch. More only adds masked scores and diagonal solves.
 
@@ -55,7 +54,7 @@ class Tiling:
     def unpad(self, x: Array) -> Array:
         return x[:, : self.shape[1]]
 
-    def read(self, arrays: T, group: Array, block: Array) -> T:
+    def read[T](self, arrays: T, group: Array, block: Array) -> T:
         """One block of each array, as [rows * heads, tile, dim]."""
 
         def read(x: Array) -> Array:
@@ -65,7 +64,7 @@ class Tiling:
 
         return jax.tree.map(read, arrays)
 
-    def write(self, arrays: T, group: Array, block: Array, parts: T) -> T:
+    def write[T](self, arrays: T, group: Array, block: Array, parts: T) -> T:
         def write(x: Array, part: Array) -> Array:
             part = part.astype(x.dtype).reshape(self.rows, self.heads, self.tile, -1).swapaxes(1, 2)
             return lax.dynamic_update_slice(x, part, self._corner(group, block), allow_negative_indices=False)

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import sys
 import threading
 import time
@@ -10,7 +9,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import jax
@@ -28,8 +26,6 @@ from cubit_jax.util.errors import DAMAGE, PASSING, DamageError, PassingError, Us
 from cubit_jax.util.paths import is_remote
 
 VERSION = 1
-# Listing old checkpoints without opening them ignores any damage in them, but Orbax 0.12.8 then fails to save.
-_LISTS_WITHOUT_READING = [int(n) for n in re.findall(r"\d+", version("orbax-checkpoint"))] >= [0, 12, 13]
 Parts = dict[str, Any]  # Trees of arrays that can be read apart: "params" and "optimizer".
 
 # Each of Orbax's threads logs the traceback of a failed save, which `Saver` then reports once.
@@ -213,7 +209,7 @@ class Saver:
             context=_context(run),
             preservation_policy=kept,
             cleanup_tmp_directories=True,
-            lightweight_initialize=_LISTS_WITHOUT_READING,
+            lightweight_initialize=True,  # Old checkpoints are listed unopened, so damage in them stops no save.
         )
 
     def save(self, step: int, parts: Parts, notes: dict[str, Any]) -> None:

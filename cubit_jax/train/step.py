@@ -27,7 +27,7 @@ from cubit_jax.train import accumulate, memory, strategy
 from cubit_jax.train.optimizer import Custom, optimizer, schedule
 from cubit_jax.util.errors import UserError
 
-_O1 = 19  # XLA's level that overlaps collectives with compute. jax 0.10 takes it only as a number.
+_O1 = 19  # XLA's level that overlaps collectives with compute.
 
 
 class State(NamedTuple):

@@ -20,8 +20,8 @@ kinds = pytest.mark.parametrize("kind", KINDS)
 slow = partial(pytest.param, marks=pytest.mark.slow)
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="applies only to a CPU")
 needs_mosaic = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11, 2) or getattr(jax.devices()[0], "compute_capability", "9.0") != "9.0",
-    reason="mosaic_gpu needs jax 0.11.2, and a Hopper GPU or none",
+    getattr(jax.devices()[0], "compute_capability", "9.0") != "9.0",
+    reason="mosaic_gpu needs a Hopper GPU, or none",
 )
 mosaic = partial(pytest.param, "mosaic_gpu", marks=[needs_mosaic, pytest.mark.slow])
 HEADS = {"dense": {}, "xla": {}, "flash": {}, "mosaic_gpu": {"dim": 64, "heads": 1, "dtype": "bfloat16"}}

@@ -1,11 +1,8 @@
 """The kernel for NVIDIA GPUs from Ampere on: cuDNN's fused attention."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_batching import sequential_vmap
 
 from cubit_jax.ops import private
@@ -23,19 +20,6 @@ def _call(mask: Mask, **arrays: Array) -> list[Array]:
     return private.cudnn("CAUSAL" if isinstance(mask, Triangle) else "NO_MASK", bias=bias, **arrays)
 
 
-def _traceable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The bare call has no rule for `vmap`, and before jax 0.11 forgets the axes that it varies along."""
-
-    def call(q: Array, *args: Any) -> Any:
-        varying = jax.typeof(q).manual_axis_type.varying
-        results = sequential_vmap(function)(q, *args)
-        return tuple(
-            lax.pcast(x, tuple(varying - jax.typeof(x).manual_axis_type.varying), to="varying") for x in results
-        )
-
-    return jax.jit(call)
-
-
 def _forward(q: Array, k: Array, v: Array, mask: Mask) -> tuple[Array, Array]:
     out, lse = _call(mask, query=q, key=k, value=v)
     return out, lse.swapaxes(1, 2)[..., None]
@@ -47,5 +31,5 @@ def _backward(q: Array, k: Array, v: Array, mask: Mask, out: Array, lse: Array, 
     return dq, dk, dv
 
 
-# Documents go in as a dense bias, which at this length is 4 kB a token.
-KERNEL = Kernel(_traceable(_forward), _traceable(_backward), longest_triangle=2048)
+# The bare calls have no rule for `vmap`. Documents go in as a dense bias, which at this length is 4 kB a token.
+KERNEL = Kernel(jax.jit(sequential_vmap(_forward)), jax.jit(sequential_vmap(_backward)), longest_triangle=2048)

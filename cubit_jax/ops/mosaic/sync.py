@@ -62,7 +62,7 @@ def claim_ticket(programs: int) -> Array:
     take = "{ .reg .u32 ticket; atom.relaxed.gpu.global.add.u32 ticket, [$0], 1; st.shared.u32 [$1], ticket; }"
     # A ticket past the last would mean that the counter, and so the flags, did not start at zero.
     read = f"{{ .reg .pred stale; ld.shared.u32 $0, [$1]; setp.ge.u32 stale, $0, {programs}; @stale trap; }}"
-    scalar = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
+    scalar = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), layout=plgpu.Layout.WG_SPLAT(()))
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()), return_type=scalar)
     def claim(_: Any, counter: Any, shared: Any) -> mgpu.FragmentedArray:
