@@ -81,10 +81,13 @@ class _Remote(io.RawIOBase):
         options = {} if fs.async_impl else {"cache_type": "none"}  # The others read through a file, and 5 MiB ahead.
 
         def fetch() -> bytes:
-            data = fs.cat_file(self.file.path, start=start, end=stop, **options)
+            try:
+                data = fs.cat_file(self.file.path, start=start, end=stop, **options)
+            except ValueError:  # The server ignores ranges.
+                data = fs.cat_file(self.file.path, **options)
             if len(data) == stop - start:
                 return data
-            if len(data) == self.file.size:  # The server ignores ranges.
+            if len(data) == self.file.size:
                 self.whole = data
                 return data[start:stop]
             raise ConnectionError(f"{len(data):,} bytes came instead of {stop - start:,}")
@@ -125,7 +128,8 @@ def _web_options() -> dict[str, Any]:
     from aiohttp import ClientTimeout
 
     client = {"trust_env": True, "timeout": ClientTimeout(sock_connect=30, sock_read=60)}
-    return {"client_kwargs": client, "headers": {"Accept-Encoding": "identity"}}  # Ranges need that.
+    headers = {"Accept-Encoding": "identity"}  # Ranges need that.
+    return {"client_kwargs": client, "headers": headers, "retries": 0}  # `patiently` does the asking again.
 
 
 def find(url: str) -> File | None:
