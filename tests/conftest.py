@@ -7,6 +7,8 @@ import pytest
 
 # No test may probe a cloud's metadata address.
 os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:  # The hub's client overflows on one of 25 days or more.
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")  # The tests' time goes on compiling.
 if not (find_spec("jax_plugins") or find_spec("libtpu")):  # Commands refuse a CPU on a machine that has an idle GPU.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")

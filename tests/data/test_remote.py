@@ -85,7 +85,6 @@ def web(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         state.url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 10)  # Whatever the environment asks for.
         monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": state.url, "token": False})
         yield state
         state.ended.set()
