@@ -21,12 +21,14 @@ demo: install
 
 # docs/study.md. BOOKS is the corpus, and HELD_OUT is a file of whole books that no run trains on.
 JOBS ?= 2
+NOVELS = $(BIN)/cubit sweep study "data.path=$(BOOKS)" "data.validation_path=$(HELD_OUT)" --out runs/novels --jobs $(JOBS)
 REPORT = $(BIN)/cubit compare --best-over optimizer.learning_rate
 study: install
 	$(if $(and $(BOOKS),$(HELD_OUT)),,$(error Give the novels, as in: make study BOOKS=books HELD_OUT=books/02.jsonl.zst))
-	$(BIN)/cubit sweep study "data.path=$(BOOKS)" "data.validation_path=$(HELD_OUT)" --out runs/novels --jobs $(JOBS)
+	$(NOVELS) --only seed0,seed1,seed2,seed3
+	$(NOVELS) --only widened,cubit,shared-key
 	$(REPORT) runs/novels --baseline widened --out runs/novels.html
-	$(BIN)/cubit sweep probes --out runs/probes --jobs $(JOBS)
+	$(BIN)/cubit sweep probes --out runs/probes --jobs $(JOBS) --only attention,cubit,shared-key
 	$(REPORT) runs/probes --out runs/probes.html
 
 test: install

@@ -17,5 +17,5 @@ axes:
     local-linear: {model.mixer: local_linear}
   optimizer.learning_rate: [3e-3, 6e-3, 1.2e-2, 2.4e-2]
 best_over: optimizer.learning_rate
-seeds: [0, 1, 2, 3]  # The first only chooses the rate.
+seeds: [0, 1, 2, 3, 4, 5, 6, 7]  # The first only chooses the rate.
 eval: {lengths: [1024, 2048, 4096]}

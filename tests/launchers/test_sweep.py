@@ -60,7 +60,7 @@ def test_every_shipped_sweep_expands_to_distinct_configs_at_equal_tokens(tmp_pat
         configs = [run.config for run in sweep.expand(name, [], str(tmp_path))]
         counts[name] = len({config.model_dump_json() for config in configs})
         assert len({c.train.steps * c.data.batch_size * c.data.seq_len for c in configs}) == 1
-    studies = {"study": 112, "probes": 420, "study-125m": 84}
+    studies = {"study": 224, "probes": 420, "study-125m": 84}
     assert counts == studies | {"corpora": 27, "lengths": 45, "sizes": 27, "ablations": 15}
 
 
