@@ -18,7 +18,9 @@ LARGEST = 1 << 20  # Characters in a config, with its aliases written out.
 _DECIDES = {
     "size": ("model.layers", "model.width", "model.heads", "optimizer.learning_rate"),
     "corpus": ("data.path", "data.text_field", "data.filter", "data.validation_path"),
+    "mixer": ("model.mixer", "model.reference"),
 }
+_KINDS = {"corpora": "corpus", "mixers": "mixer"}  # By a preset's folder. The rest are sizes.
 _RIVALS = {"train.steps": "train.tokens", "train.tokens": "train.steps"}  # The later one sets the length.
 
 
@@ -100,7 +102,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"the choices are {', '.join(choices)}"
 
 
-def presets(folders: Sequence[str] = (".", "corpora")) -> dict[str, Path]:
+def presets(folders: Sequence[str] = (".", *_KINDS)) -> dict[str, Path]:
     """The shipped files in these folders of configs/, by name."""
     return {path.stem: path for folder in folders for path in (shipped("configs") / folder).glob("*.yaml")}
 
@@ -121,7 +123,7 @@ def read_layers(name: str, folder: Path = Path(), within: tuple[Path, ...] = ())
         if preset in (None, "default"):
             layers += [*bases, Layer(keys)]
         else:
-            layers.append(Layer(merge(bases) | keys, preset, "corpus" if path.parent.name == "corpora" else "size"))
+            layers.append(Layer(merge(bases) | keys, preset, _KINDS.get(path.parent.name, "size")))
     return layers
 
 

@@ -33,6 +33,11 @@ def test_parameter_counts(name, layers, width, heads, nominal):
     assert attention - 50257 * width == pytest.approx(nominal, rel=0.02)
 
 
+@pytest.mark.parametrize("name", ["350m+shared-key+arxiv", "shared-key+350m+arxiv"])
+def test_the_shared_key_preset_changes_nothing_else(name):
+    assert load_config(name) == load_config("350m+arxiv", ["model.reference=key"])
+
+
 def test_files_presets_and_overrides_compose(tmp_path):
     text = "base: 350m\r\noptimizer:\r\n  learning_rate: 6e-4\r\nmesh:\r\n"
     (tmp_path / "mine.yaml").write_bytes(text.encode("utf-8-sig"))
