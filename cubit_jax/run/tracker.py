@@ -32,12 +32,7 @@ class Tracker:
             run = {"entity": entity or None, "project": project, "name": folder.name, "id": kept.read_text().strip()}
             files = cache_folder() if is_remote(folder) else folder
             env = {"WANDB_ERROR_REPORTING": "false", "WANDB_DIR": str(files)} | os.environ
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                __name__,
-            ]  # With -P, a folder named wandb is not taken for the client.
+            command = [sys.executable, "-P", "-m", __name__]  # With -P, a folder named wandb is not the client.
             self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, env=env, start_new_session=True)
             self._send(run | {"config": settings})
         except Exception as error:  # A bucket's client has errors of its own.
@@ -49,14 +44,20 @@ class Tracker:
     def _send(self, message: dict[str, Any]) -> None:
         if self._child and self._child.poll() not in (None, 0):
             _give_up(f"its process ended with code {self._child.returncode}")
+            self._close_pipe()
             self._child = None
         if self._child and (pipe := self._child.stdin):  # These fail only if the process has ended.
             self._writer.submit(pipe.write, f"{json.dumps(message)}\n".encode())
             self._writer.submit(pipe.flush)
 
-    def close(self) -> None:
+    def _close_pipe(self) -> None:
+        """After what is queued. Left to the collector, a broken pipe would print a traceback."""
         if self._child and self._child.stdin:
             self._writer.submit(self._child.stdin.close)
+
+    def close(self) -> None:
+        if self._child:
+            self._close_pipe()
             try:
                 self._child.wait(PATIENCE)
             except subprocess.TimeoutExpired:
@@ -64,7 +65,7 @@ class Tracker:
                 with suppress(ProcessLookupError):
                     os.killpg(self._child.pid, signal.SIGKILL)
                 self._child.wait()
-        self._writer.shutdown(wait=False, cancel_futures=True)
+        self._writer.shutdown(wait=False)  # The process has ended, so what is queued fails at once.
 
 
 def _give_up(cause: object) -> None:
