@@ -92,7 +92,7 @@ def test_mistakes_are_named(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_short_form_passes_without_the_data_libraries(tmp_path):
-    for name in "grain", "tensorflow_datasets", "pytest", "torch", "orbax", "pyarrow", "tokenizers":
+    for name in "grain", "tensorflow_datasets", "pytest", "torch", "orbax", "pyarrow", "_zstd", "tokenizers":
         (tmp_path / f"{name}.py").write_text("raise ImportError('hidden')")
     env = os.environ | {"PYTHONPATH": str(tmp_path), "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     command = [sys.executable, "-m", "cubit_jax", "check", "--json", "--out", tmp_path / "report.txt"]

@@ -77,7 +77,8 @@ def test_lowers_for_cuda_with_linear_masks_and_remat_mixes_once(kind, cudnn_with
     sweeps = jax.checkpoint(op, policy=jax.checkpoint_policies.save_only_these_names(ops.SAVED))
     plain, remat = (lowered(function, heads(kind, 4096), *H100, devices=2) for function in (op, sweeps))
     assert "__cudnn$fmhaSoftmaxBackward" in plain and "4096x4096xbf16" not in plain
-    assert plain.count("call @_forward") == remat.count("call @_forward") > 0
+    for call in "call @_forward", "call @_backward":
+        assert plain.count(call) == remat.count(call) > 0
 
 
 def test_lowers_for_cuda_under_vmap_and_a_callers_shard_map(cudnn_without_devices):
